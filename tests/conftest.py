@@ -1,18 +1,30 @@
-"""One suite over every back end: a test that takes `device` runs once on each."""
+"""One suite over every back end: a test that takes `device` runs once on each.
 
-import importlib.util
+`pytest` runs the cases on `PRIMARY_BACKENDS`. `pytest --extended` adds those marked `extended`.
+"""
+
 import os
 
-import emulation
 import hypothesis
 import pytest
 import torch
+from backend_registry import (
+    ALL_BACKENDS,
+    BEST_CPU_BACKEND,
+    CAN_INTERPRET,
+    COMPILED_BACKENDS,
+    HAS_GPU,
+    L2_BACKENDS,
+    PRIMARY_BACKENDS,
+)
+from support import use_threads
 
 from lipkern import _C
 from lipkern._backends import dispatch
 
-HAS_GPU = torch.cuda.is_available()
-CPU_BACKENDS = _C.list_cpu_backends()
+# The test parameters whose value is the name of a back end.
+BACKEND_PARAMETERS = ("device", "l2_device", "backend")
+
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -26,13 +38,19 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("lipkern")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--extended", action="store_true", help="also run the tests marked extended")
+
+
+def pytest_report_header(config):
+    scope = "included" if config.getoption("extended") else "deselected (add --extended)"
+    gpu = torch.cuda.get_device_name() if HAS_GPU else "none"
+    return f"best CPU back end: {BEST_CPU_BACKEND}, GPU: {gpu}, extended tests: {scope}"
+
+
 def pytest_collectstart():
     """torch.testing._internal loads its own profile, which later modules would inherit."""
     hypothesis.settings.load_profile("lipkern")
-
-
-GPU = pytest.param("cuda", marks=pytest.mark.gpu)
-CAN_INTERPRET = not HAS_GPU and importlib.util.find_spec("triton") is not None
 
 
 def pytest_generate_tests(metafunc):
@@ -42,49 +60,76 @@ def pytest_generate_tests(metafunc):
         "l2_device" in str(m.args[:1]) for m in marks
     ):
         return
-    names = [*CPU_BACKENDS, GPU]
+    names = list(L2_BACKENDS)
     if CAN_INTERPRET and metafunc.definition.get_closest_marker("interpreter"):
         names.append("interpreter")
     metafunc.parametrize("l2_device", names, indirect=True)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_itemcollected(item):
+    """Adds the markers that follow from a case's back end."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    for backend in (parameters[name] for name in BACKEND_PARAMETERS if name in parameters):
+        if backend == "cuda":
+            item.add_marker("gpu")
+        elif backend in [*ALL_BACKENDS, "interpreter"] and backend not in PRIMARY_BACKENDS:
+            item.add_marker("extended")
+    if item.get_closest_marker("download"):
+        item.add_marker("extended")
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without a GPU, its cases are reported as skipped only if `-m` names them."""
+    excluded_markers = set()
+    if not config.getoption("extended"):
+        excluded_markers.add("extended")
+    if not HAS_GPU and "gpu" not in config.getoption("markexpr"):
+        excluded_markers.add("gpu")
+    selected, deselected = [], []
     for item in items:
-        if item.get_closest_marker("gpu") and not HAS_GPU:
-            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        is_excluded = any(marker.name in excluded_markers for marker in item.iter_markers())
+        (deselected if is_excluded else selected).append(item)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = selected
 
 
 @pytest.fixture
-def use_backend():
+def use_backend(request):
     """Selects a back end by name until the test ends, and returns its device.
 
-    "emulated" is the CUDA kernels compiled for the host, with the l2 norms in plain PyTorch.
     "interpreter" is Triton's l2 kernels in its interpreter, with the rest on the best CPU kernels.
+    The test runs on two threads, so that large inputs take the kernels' parallel paths.
     """
     before, patch = _C.get_cpu_backend(), pytest.MonkeyPatch()
 
     def use(name):
         patch.undo()
+        if name in [*COMPILED_BACKENDS, "interpreter"]:
+            assert request.node.get_closest_marker("extended"), f"{name} needs the extended marker"
+        if name in COMPILED_BACKENDS:
+            COMPILED_BACKENDS[name]()
         if name == "emulated":
-            emulation.register_backend()
             patch.setattr(dispatch, "get_spectral_backend", lambda *_, **__: "reference")
         elif name == "interpreter":
             if not CAN_INTERPRET:
                 pytest.skip("Triton's interpreter is used where there is Triton and no GPU")
             patch.setattr(dispatch, "get_spectral_backend", lambda *_, **__: "triton")
-            name = CPU_BACKENDS[0]
+            name = BEST_CPU_BACKEND
         device = torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
         if name != "cuda":
             _C.select_cpu_backend(name)
         assert dispatch.get_backend(device) == name
         return device
 
-    yield use
+    with use_threads(2):
+        yield use
     patch.undo()
     _C.select_cpu_backend(before)
 
 
-@pytest.fixture(params=[*CPU_BACKENDS, "emulated", GPU])
+@pytest.fixture(params=ALL_BACKENDS)
 def device(request, use_backend):
     """For the optimisers, the absolute-sum norms and scaling."""
     return use_backend(request.param)

@@ -4,22 +4,18 @@ import math
 
 import pytest
 import torch
+from backend_registry import PRIMARY_BACKENDS
 from oracles import randomize_parameters
 from support import randn
 from torch import nn
 
 import lipkern
-from lipkern import _C
 from lipkern._core.geometry import encode_geometries
 from lipkern._core.linear_operator import get_operator
 from lipkern._layers.resolution import resolve_layer
 
 # For cases that are too large to repeat, or that test the layers above the back ends.
-best_l2_backends = pytest.mark.parametrize(
-    "l2_device",
-    [_C.list_cpu_backends()[0], pytest.param("cuda", marks=pytest.mark.gpu)],
-    indirect=True,
-)
+best_l2_backends = pytest.mark.parametrize("l2_device", PRIMARY_BACKENDS, indirect=True)
 
 
 def approx_norm(expected):

@@ -7,11 +7,12 @@ import re
 
 import pytest
 import torch
+from backend_registry import PRIMARY_BACKENDS
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import lipkern
-from lipkern import _C, optim
+from lipkern import optim
 from lipkern._core.rule_config import RULES
 
 INF = math.inf
@@ -43,11 +44,7 @@ every_method = pytest.mark.parametrize("method", ["nearest", "rescale"])
 every_dtype = pytest.mark.parametrize("dtype", FLOATS + HALVES, ids=str)
 every_half = pytest.mark.parametrize("dtype", HALVES, ids=str)
 # For cases that are too large to repeat, or that test the layers above the back ends.
-best_backends = pytest.mark.parametrize(
-    "device",
-    [_C.list_cpu_backends()[0], pytest.param("cuda", marks=pytest.mark.gpu)],
-    indirect=True,
-)
+best_backends = pytest.mark.parametrize("device", PRIMARY_BACKENDS, indirect=True)
 
 
 def make_optimizer(name, params, **options):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from backend_registry import BEST_CPU_BACKEND, L2_BACKENDS
 from support import (
     INF,
     absolute_sums,
@@ -28,7 +29,7 @@ from support import (
 )
 from torch import nn
 
-from lipkern import _C, Constraint, operator_norm, project_
+from lipkern import Constraint, operator_norm, project_
 
 
 def read_proc_bytes(file, field):
@@ -80,7 +81,7 @@ def allocate_before_guard_page(shape, dtype):
 
 @every_p
 @every_dtype
-@pytest.mark.parametrize("backend", _C.list_cpu_backends())
+@pytest.mark.parametrize("backend", [name for name in L2_BACKENDS if name != "cuda"])
 def test_nothing_is_read_past_the_end_of_a_weight(use_backend, backend, p, dtype):
     use_backend(backend)
     for rows, columns in ((1, 1), (29, 1), (8, 3), (13, 21), (4, 33_001), (50, 3001)):
@@ -130,8 +131,16 @@ def test_a_step_makes_no_temporary_the_size_of_a_parameter(device, p, dtype, met
     assert measure_peak_growth(optimizer.step, device) < 0.1 * size
 
 
-@best_backends
-@pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.parametrize(
+    ("p", "device"),
+    [
+        (1, BEST_CPU_BACKEND),
+        (2, BEST_CPU_BACKEND),
+        (1, "cuda"),
+        pytest.param(2, "cuda", marks=pytest.mark.extended),
+    ],
+    indirect=["device"],
+)
 def test_10000_steps_leak_no_memory(device, p):
     model, optimizer, _ = make_constrained_training(p, device)
     run_steps(optimizer, 1)

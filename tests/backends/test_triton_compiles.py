@@ -11,6 +11,8 @@ from torch import nn
 
 import lipkern
 
+pytestmark = pytest.mark.extended
+
 
 def test_kernels_compile_without_spills_and_convolutions_use_tensor_cores():
     pytest.importorskip("triton")

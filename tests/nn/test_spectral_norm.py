@@ -260,6 +260,7 @@ def test_large_layers_and_many_layers(device):
             assert_same(run(), results)
 
 
+@pytest.mark.extended
 def test_launches_do_not_grow_with_the_layers(use_backend):
     use_backend("emulated")
     model = spectral_norm(nn.Sequential(*(nn.Linear(3, 3) for _ in range(20))))
@@ -353,7 +354,7 @@ def test_threads_share_a_model_in_eval_mode():
     torch.testing.assert_close(outputs, [torchs(make_input(model))] * 2)
 
 
-def test_a_deep_copy_is_independent_and_still_batched(use_backend):
+def test_a_deep_copy_is_independent():
     models = make_pair()
     copies = copy.deepcopy(models)
     assert_same_behaviour(copies, train)
@@ -361,6 +362,11 @@ def test_a_deep_copy_is_independent_and_still_batched(use_backend):
     remove_spectral_norm(copies[0])
     assert_same_behaviour(models, train)
 
+
+@pytest.mark.extended
+def test_a_deep_copy_is_still_batched(use_backend):
+    models = make_pair()
+    assert_same_behaviour(models, train)
     use_backend("emulated")
     body, before = copy.deepcopy(models[0].body), emulation.get_launch_count()
     body(make_input(body))

@@ -5,6 +5,7 @@ from unittest import mock
 import emulation
 import pytest
 import torch
+from backend_registry import PRIMARY_BACKENDS
 from oracles import compute_true_norm, randomize_parameters
 from support import (
     INF,
@@ -23,7 +24,7 @@ from support import (
 )
 from torch import nn
 
-from lipkern import _C, Constraint, operator_norms
+from lipkern import Constraint, operator_norms
 from lipkern._plan.projection import ProjectionPlan
 
 
@@ -104,11 +105,7 @@ def test_every_optimizer_and_dtype(device, name, dtype):
 
 @every_line_norm
 @every_method
-@pytest.mark.parametrize(
-    "device",
-    [_C.list_cpu_backends()[0], "emulated", pytest.param("cuda", marks=pytest.mark.gpu)],
-    indirect=True,
-)
+@pytest.mark.parametrize("device", [*PRIMARY_BACKENDS, "emulated"], indirect=True)
 def test_large_layers(device, p, method):
     with use_threads(1):
         expected = train(make_large_layers, False, p, method, device, steps=2)
@@ -177,6 +174,7 @@ def test_blocks_of_one_parameter_are_projected_in_its_step(device, p, dtype, met
     assert_same(train_blocks(True), train_blocks(False))
 
 
+@pytest.mark.extended
 def test_blocks_add_no_launch_to_a_step(use_backend):
     def count_launches(model):
         optimizer = make_optimizer("Adam", model.parameters())

@@ -281,6 +281,7 @@ def test_a_16_bit_reflecting_convolution_compiles_to_one_graph():
     assert compute_true_norm(conv, 2, (5,)) == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.extended
 def test_triton_steps_on_a_transposed_weight_reuse_their_table(use_backend, monkeypatch):
     use_backend("interpreter")
     from lipkern._backends.triton import lanczos

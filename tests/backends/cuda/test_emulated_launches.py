@@ -8,6 +8,8 @@ from torch import nn
 
 import lipkern
 
+pytestmark = pytest.mark.extended
+
 
 @absolute_sums
 @every_method

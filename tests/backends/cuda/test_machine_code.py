@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from emulation import CSRC
 
+pytestmark = pytest.mark.extended
+
 # Each rule's name, and its maximum number of state arrays.
 STATE_COUNTS = {"Adam": 3, "RMSprop": 3, "Adadelta": 2, "SGD": 1, "SGLD": 2, "SGHMC": 2}
 # By mangled type: the 16-byte accesses that move four parameters, and four values of state.

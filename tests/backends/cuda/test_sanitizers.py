@@ -8,6 +8,8 @@ import subprocess
 import emulation
 import pytest
 
+pytestmark = pytest.mark.extended
+
 ADDRESS, THREAD = "address,undefined", "thread"
 
 
