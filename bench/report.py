@@ -1,7 +1,7 @@
-"""Rewrites the tables of docs/benchmarks.md from the data files in docs/data/timings.
+"""Rewrites the tables of docs/benchmarks.md from pytest-benchmark's JSON in docs/data/timings.
 
 A table fills the region between `<!-- table:NAME -->` and `<!-- /table -->`. NAME is
-`environments`, or `FILE/SUITE` with a data file's stem, such as `cpu/step`.
+`environments`, or `DATA_SET/TEST` with the test's name less its `test_`, such as `cpu/step`.
 """
 
 import argparse
@@ -9,23 +9,26 @@ import re
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from results import (
     BARE_ADAM,
     DATA_DIRECTORY,
+    FIRST_PROJECTION,
+    GRAPH,
     LIPKERN,
     PLAIN,
     ROOT,
     UNTRANSPOSED,
     Row,
-    get_fastest_baseline,
-    load_results,
+    load_data_sets,
+    sort_rows,
 )
 
 REGION = re.compile(r"<!-- table:(\S+) -->.*?<!-- /table -->", re.DOTALL)
-NORM_LABELS = {"1": "ℓ1", "2": "ℓ2", "inf": "ℓ∞", "2,inf": "2→∞", "": ""}
+NORM_LABELS = {"l1": "ℓ1", "l2": "ℓ2", "linf": "ℓ∞", "2toinf": "2→∞", "": ""}
 SLOWEST_CELL_COUNT = 5
 
 type Cells = dict[str, str]
@@ -37,69 +40,109 @@ def format_table(rows: list[Cells]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def format_timing(row: Row, way: str) -> str:
-    median, spread = row["timings"][way]
-    return f"{median:,.{int(median < 100)}f} ±{spread:.0%}"
+def join_distinct(values: Iterable[object]) -> str:
+    return ", ".join(dict.fromkeys(map(str, values)))
+
+
+def format_number(value: float) -> str:
+    return f"{value:,.{int(value < 100)}f}"
+
+
+def format_timing(row: Row, implementation: str) -> str:
+    median, spread = row.timings[implementation]
+    return f"{format_number(median)} ±{spread:.0%}"
 
 
 def get_ratio(row: Row, numerator: str, denominator: str = LIPKERN) -> float:
-    return row["timings"][numerator][0] / row["timings"][denominator][0]
+    return row.timings[numerator].median / row.timings[denominator].median
 
 
 def get_speedup(row: Row) -> float:
-    return get_ratio(row, get_fastest_baseline(row))
+    return get_ratio(row, row.get_fastest_baseline())
 
 
 def format_comparison(row: Row) -> Cells:
-    if "10x" in row["timings"]:
-        cells = {f"{way}, µs": format_timing(row, way) for way in row["timings"]}
-        return cells | {"Ratio": f"{get_ratio(row, '10x', '1x'):.1f}×"}
-    if PLAIN in row["timings"]:
-        way, plain = get_fastest_baseline(row), row["timings"][PLAIN][0]
-        own, other = (row["timings"][x][0] - plain for x in (LIPKERN, way))
-        return {
-            "Plain model, µs": format_timing(row, PLAIN),
-            "lipkern adds, µs": f"{own:,.0f}",
-            "torch adds, µs": f"{other:,.0f} ({way})",
-            "Ratio": f"{own / other:.2f}",
-        }
     cells = {"lipkern, µs": format_timing(row, LIPKERN)}
-    if way := get_fastest_baseline(row):
-        cells["Projection, µs" if way == "project" else "Fastest PyTorch, µs"] = (
-            f"{format_timing(row, way)} ({way})"
-        )
+    if baseline := row.get_fastest_baseline():
+        cells["Fastest PyTorch, µs"] = f"{format_timing(row, baseline)} ({baseline})"
         cells["Speed-up"] = f"{get_speedup(row):.2f}×"
-    if BARE_ADAM in row["timings"]:
+    if BARE_ADAM in row.timings:
         cells["÷ bare Adam"] = f"{get_ratio(row, LIPKERN, BARE_ADAM):.2f}×"
-    if UNTRANSPOSED in row["timings"]:
+    if UNTRANSPOSED in row.timings:
         cells["`nn.Linear` ÷ bare Adam"] = f"{get_ratio(row, UNTRANSPOSED, BARE_ADAM):.2f}×"
     return cells
 
 
-def format_suite(rows: list[Row]) -> str:
-    """Case fields that are the same in every row get no column, except for the first."""
-    first, *others = [key for key in rows[0]["case"] if key != "suite"]
-    keys = [first, *(key for key in others if len({row["case"][key] for row in rows}) > 1)]
+def format_variants(row: Row) -> Cells:
+    """For two of lipkern's calls. The ratio is the second's time over the first's."""
+    first, second = row.timings
+    cells = {f"{x.partition('/')[2]}, µs": format_timing(row, x) for x in row.timings}
+    return cells | {"Ratio": f"{get_ratio(row, second, first):.2f}×"}
 
-    def format_case(case: dict[str, Any]) -> Cells:
-        return dict(
-            ("Norm", NORM_LABELS[case[key]]) if key == "p" else (key.capitalize(), case[key])
-            for key in keys
-        )
 
-    return format_table([format_case(row["case"]) | format_comparison(row) for row in rows])
+def format_added_time(row: Row) -> Cells:
+    """A difference that is not positive is within the noise, and has no ratio."""
+    added = {name: x.median - row.timings[PLAIN].median for name, x in row.timings.items()}
+    cells = {"Plain model, µs": format_timing(row, PLAIN)}
+    cells["lipkern adds, µs"] = f"{added[LIPKERN]:,.0f}"
+    if baseline := row.get_fastest_baseline():
+        cells["torch adds, µs"] = f"{added[baseline]:,.0f} ({baseline})"
+        if min(added[LIPKERN], added[baseline]) > 0:
+            cells["Ratio"] = f"{added[LIPKERN] / added[baseline]:.2f}"
+    return cells
+
+
+def format_shares(row: Row) -> Cells:
+    milliseconds = {name: timing.median / 1e3 for name, timing in row.timings.items()}
+    step, first = milliseconds.pop(PLAIN), milliseconds.pop(FIRST_PROJECTION)
+    shares = {
+        f"`{name.partition('/')[2]}`, ms (share)": f"{format_number(x)} ({x / (x + step):.1%})"
+        for name, x in milliseconds.items()
+    }
+    first_cell = {"First projection, s": f"{first / 1e3:.1f}"}
+    return {"Uncapped step, ms": format_number(step)} | shares | first_cell
+
+
+CELL_FORMATTERS = {
+    "spectral_norm": format_added_time,
+    "training": format_shares,
+    "metrics": format_variants,
+    "scaling": format_variants,
+}
+
+
+def format_case(case: dict[str, Any]) -> Cells:
+    return {
+        key.replace("_", " ").capitalize(): NORM_LABELS[value] if key == "norm" else str(value)
+        for key, value in case.items()
+    }
+
+
+def format_rows(rows: list[Row]) -> str:
+    """One line for each case. With CUDA graphs, each cell has one entry for each mode."""
+    format_cells = CELL_FORMATTERS.get(rows[0].table, format_comparison)
+    has_graphs, cases = any(row.mode == GRAPH for row in rows), defaultdict(list)
+    for row in sort_rows(rows):
+        mode = {"Mode": row.mode} if has_graphs else {}
+        cases[tuple(format_case(row.case).items())].append(mode | format_cells(row))
+    return format_table(
+        [
+            dict(case) | {key: "<br>".join(x.get(key, "–") for x in modes) for key in modes[0]}
+            for case, modes in cases.items()
+        ]
+    )
 
 
 def get_cell_kind(case: dict[str, Any]) -> str:
     if not case["optimizer"]:
-        return "ℓ2 projection" if case["p"] == "2" else "Projection"
-    return "Capped step" if case["p"] else "Noisy step" if case["noise"] else "Noiseless step"
+        return "ℓ2 projection" if case["norm"] == "l2" else "Projection"
+    return "Capped step" if case["norm"] else "Noisy step" if case["noise"] else "Noiseless step"
 
 
 def format_sample(rows: list[Row]) -> str:
     speedups = defaultdict(list)
     for row in rows:
-        speedups[get_cell_kind(row["case"])].append(get_speedup(row))
+        speedups[get_cell_kind(row.case)].append(get_speedup(row))
     summaries = {"Lowest speed-up": min, "Median": statistics.median, "Highest": max}
     summary = [
         {"Kind": kind, "Cells": str(len(values))}
@@ -108,33 +151,45 @@ def format_sample(rows: list[Row]) -> str:
     ]
     slowest = []
     for row in sorted(rows, key=get_speedup)[:SLOWEST_CELL_COUNT]:
-        case = row["case"] | {"p": NORM_LABELS[row["case"]["p"]]}
-        case |= {"threads": f"{case['threads']} thread{'s' * (case['threads'] > 1)}", "suite": ""}
+        case = row.case | {"norm": NORM_LABELS[row.case["norm"]]}
+        case |= {"threads": f"{case['threads']} thread{'s' * (case['threads'] > 1)}", "seed": ""}
         parts = [key if value is True else value for key, value in case.items() if value]
         slowest.append({"Cell with a low speed-up": ", ".join(parts)} | format_comparison(row))
     return f"{format_table(summary)}\n\n{format_table(slowest)}"
 
 
-def format_environment(name: str, data: dict[str, Any]) -> Cells:
-    environment = data["environment"]
+def format_omissions(rows: list[Row]) -> str:
+    names = defaultdict(list)
+    for row in rows:
+        for name, reason in row.omitted.items():
+            names[reason].append(name)
+    notes = [f"{join_distinct(names[reason])} ({reason})" for reason in names]
+    return f"\n\nOmitted: {'; '.join(notes)}." if notes else ""
+
+
+def format_environment(name: str, rows: list[Row]) -> Cells:
+    """A sampled case on a CPU has its own back end and thread count."""
+    machines = [row.machine if row.machine["gpu"] else row.machine | row.case for row in rows]
+    seeds = join_distinct(row.case["seed"] for row in rows if "seed" in row.case)
     return {
-        "Data": name + (f", seed {environment['seed']}" if "seed" in environment else ""),
-        "Hardware": environment["gpu"] or environment["cpu"],
-        "Back end": environment["backend"],
-        "Threads": str(environment["threads"]),
-        "Software": f"torch {environment['torch']}, Python {environment['python']}",
-        "Commit": ", ".join(dict.fromkeys(row["commit"] for row in data["rows"])),
+        "Data": f"{name}, seed {seeds}" if seeds else name,
+        "Hardware": join_distinct(x["gpu"] or x["cpu"] for x in machines),
+        "Back end": join_distinct(x["backend"] for x in machines),
+        "Threads": join_distinct(sorted(x["threads"] for x in machines)),
+        "Software": join_distinct(f"torch {x['torch']}, Python {x['python']}" for x in machines),
+        "Commit": join_distinct(row.commit for row in rows),
     }
 
 
 def build_tables(directory: Path) -> dict[str, str]:
-    results, suites = load_results(directory), defaultdict(list)
-    for name, data in results.items():
-        for row in data["rows"]:
-            suites[f"{name}/{row['case']['suite']}"].append(row)
-    tables = {"environments": format_table([format_environment(*x) for x in results.items()])}
-    for name, rows in suites.items():
-        tables[name] = (format_sample if name.endswith("/sample") else format_suite)(rows)
+    data_sets, table_rows = load_data_sets(directory), defaultdict(list)
+    for name, rows in data_sets.items():
+        for row in rows:
+            table_rows[f"{name}/{row.table}"].append(row)
+    tables = {"environments": format_table([format_environment(*x) for x in data_sets.items()])}
+    for name, rows in table_rows.items():
+        table = format_sample(rows) if rows[0].table == "wide" else format_rows(rows)
+        tables[name] = table + format_omissions(rows)
     return tables
 
 
@@ -146,7 +201,10 @@ def main(arguments: list[str] | None = None) -> int:
     action.add_argument("--check", action="store_true", help="fail if the page is out of date")
     action.add_argument("--print", action="store_true", help="only print every table")
     options = parser.parse_args(arguments)
-    tables = build_tables(options.data)
+    try:
+        tables = build_tables(options.data)
+    except ValueError as error:
+        parser.error(str(error))
 
     def format_region(name: str) -> str:
         if name not in tables:

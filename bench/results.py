@@ -1,87 +1,79 @@
-"""The timing data files: an environment, and one line for each row.
+"""Reads pytest-benchmark's JSON files as data sets of table rows.
 
-A row has `case`, which identifies it, `commit`, and `timings`, which maps each way to its median
-in microseconds and its spread (half the interquartile range, over the median).
+The files `NAME.json` and `NAME-*.json` form the data set NAME. A group in a later run replaces the
+same group of an earlier one.
 """
 
 import json
-import os
-import platform
-import re
-import subprocess
+from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import torch
-
-import lipkern
-from lipkern._backends.dispatch import get_backend
-from lipkern._bench.timing import Timing
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA_DIRECTORY = ROOT / "docs" / "data" / "timings"
+EAGER, GRAPH = "eager", "graph"
+SYNCHRONIZES = "no CUDA graph, as it synchronises"
+
 LIPKERN, BARE_ADAM = "lipkern", "bare_adam"
-UNTRANSPOSED = "linear"
+UNTRANSPOSED, FIRST_PROJECTION = "lipkern/linear", "lipkern/first"
 PLAIN = "plain"
 """A model without the feature, whose time is subtracted from the others'."""
 
-type Row = dict[str, Any]
+
+def is_baseline(implementation: str) -> bool:
+    """Whether it is an alternative to lipkern. `lipkern/*` names a variant of lipkern's call."""
+    return implementation.partition("/")[0] not in (LIPKERN, BARE_ADAM, PLAIN)
 
 
-def get_environment(device: torch.device) -> dict[str, Any]:
-    cpu_info = Path("/proc/cpuinfo")
-    match = cpu_info.exists() and re.search(r"model name\s*: (.*)", cpu_info.read_text())
-    return {
-        "cpu": match[1] if match else platform.machine(),
-        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
-        "backend": get_backend(device),
-        "threads": torch.get_num_threads(),
-        "lipkern": lipkern.__version__,
-        "torch": str(torch.__version__),
-        "python": platform.python_version(),
-    }
+class Timing(NamedTuple):
+    median: float
+    """Microseconds."""
+    spread: float
+    """Half the interquartile range, over the median."""
 
 
-def get_commit() -> str:
-    """`LIPKERN_COMMIT` names it for a copy of the source that has no git metadata."""
-    if commit := os.environ.get("LIPKERN_COMMIT"):
-        return commit
-    try:
-        command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-        return subprocess.check_output(command, cwd=ROOT, text=True).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown"
+@dataclass
+class Row:
+    """One group of benchmarks."""
+
+    table: str
+    """The test's name without `test_`."""
+    case: dict[str, Any]
+    mode: str
+    omitted: dict[str, str]
+    machine: dict[str, Any]
+    commit: str
+    timings: dict[str, Timing] = field(default_factory=dict)
+
+    def get_fastest_baseline(self) -> str | None:
+        return min(filter(is_baseline, self.timings), key=self.timings.__getitem__, default=None)
 
 
-class ResultFile:
-    """Saves after each row. A row replaces an earlier one of the same case."""
-
-    def __init__(self, path: Path, environment: dict[str, Any]) -> None:
-        self.path, self.environment, self.commit = path, environment, get_commit()
-        data = json.loads(path.read_text()) if path.exists() else {}
-        if data.get("environment", environment) != environment:
-            raise ValueError(
-                f"{path} has the environment {data['environment']}, but this run has "
-                f"{environment}: delete it, or pass another --output"
-            )
-        self.rows: list[Row] = data.get("rows", [])
-        path.parent.mkdir(parents=True, exist_ok=True)
-
-    def save_row(self, case: dict[str, Any], timings: dict[str, Timing]) -> None:
-        values = {way: [round(1e6 * t.median, 2), round(t.spread, 3)] for way, t in timings.items()}
-        index = next((i for i, row in enumerate(self.rows) if row["case"] == case), len(self.rows))
-        self.rows[index : index + 1] = [{"case": case, "commit": self.commit, "timings": values}]
-        rows = ",\n".join(json.dumps(row, separators=(",", ":")) for row in self.rows)
-        environment, temporary = json.dumps(self.environment), self.path.with_suffix(".tmp")
-        temporary.write_text(f'{{"environment": {environment}, "rows": [\n{rows}\n]}}\n')
-        temporary.replace(self.path)
-        print(*case.values(), {way: median for way, (median, _) in values.items()}, flush=True)
+def parse_rows(document: dict[str, Any]) -> dict[str, Row]:
+    rows: dict[str, Row] = {}
+    for entry in document["benchmarks"]:
+        group, info, stats = entry["group"], entry["extra_info"], entry["stats"]
+        table = group.partition("[")[0].removeprefix("test_")
+        source = document["machine_info"], document["commit_info"]["id"]
+        row = Row(table, entry["params"], info["mode"], info.get("omitted", {}), *source)
+        timing = Timing(1e6 * stats["median"], stats["iqr"] / 2 / stats["median"])
+        rows.setdefault(group, row).timings[info["implementation"]] = timing
+    return rows
 
 
-def load_results(directory: Path) -> dict[str, dict[str, Any]]:
-    return {path.stem: json.loads(path.read_text()) for path in sorted(directory.glob("*.json"))}
+def load_data_sets(directory: Path) -> dict[str, list[Row]]:
+    documents = {path: json.loads(path.read_text() or "{}") for path in directory.glob("*.json")}
+    for path, document in documents.items():
+        if "benchmarks" not in document:
+            raise ValueError(f"{path} has no benchmarks: expected the output of --benchmark-json")
+    data_sets: dict[str, dict[str, Row]] = defaultdict(dict)
+    for path in sorted(documents, key=lambda path: documents[path]["datetime"]):
+        data_sets[path.stem.partition("-")[0]] |= parse_rows(documents[path])
+    return {name: list(data_sets[name].values()) for name in sorted(data_sets)}
 
 
-def get_fastest_baseline(row: Row) -> str | None:
-    ways = [way for way in row["timings"] if way not in (LIPKERN, BARE_ADAM, PLAIN, UNTRANSPOSED)]
-    return min(ways, key=row["timings"].__getitem__, default=None)
+def sort_rows(rows: list[Row]) -> list[Row]:
+    """By each field of the case, whose values are in the order of their first occurrence."""
+    columns = {key: [row.case[key] for row in rows] for key in rows[0].case}
+    return sorted(rows, key=lambda row: [columns[key].index(row.case[key]) for key in columns])

@@ -1,4 +1,4 @@
-"""The ways in which the baselines use `torch.compile`."""
+"""The `torch.compile` settings of the baselines."""
 
 from collections.abc import Callable
 

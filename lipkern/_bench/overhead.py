@@ -19,8 +19,8 @@ from .._utils.compat import tree_leaves, tree_map_only
 from .._utils.table import format_table
 from .models import MODELS
 from .timing import Call, time_calls
-from .torch_projections import is_eager, list_projection_ways, make_torch_projection
-from .torch_steps import STEP_WAYS, make_torch_step
+from .torch_projections import is_eager, list_projection_implementations, make_torch_projection
+from .torch_steps import STEP_IMPLEMENTATIONS, make_torch_step
 from .workload import METHODS, OPTIMIZERS, Workload
 
 _NORMS = {"l1 projection": 1, "l2 projection": 2, "linf projection": math.inf}
@@ -75,24 +75,28 @@ def measure_overhead(
     rows: list[dict[str, Any]] = []
     for part in tqdm([_PASSES, "optimiser step", *_NORMS], leave=False, disable=None):
         if part == _PASSES:
-            seconds = time_calls({part: _make_passes(model, batch)}, device, budget=1)[part].median
+            seconds = time_calls({part: _make_passes(model, batch)}, device, max_time=1)[part]
             model.zero_grad()
             rows.append({"part": part, "lipkern": seconds, "torch": seconds})
             continue
         if part in _NORMS:
-            work = Workload(model, batch, _NORMS[part], method)
-            constraint = work.make_constraint()
-            # Sorting is always slower than the other ways.
-            ways = [w for w in list_projection_ways(work) if is_eager(w) and "sort" not in w]
-            calls = {way: make_torch_projection(work, way) for way in ways}
-            times = time_calls({"lipkern": constraint.project, **calls}, device, work.make_reset())
+            workload = Workload(model, batch, _NORMS[part], method)
+            constraint = workload.make_constraint()
+            # Sorting is always slower than the other implementations.
+            names = [x for x in list_projection_implementations(workload) if "sort" not in x]
+            calls = {x: make_torch_projection(workload, x) for x in filter(is_eager, names)}
+            times = time_calls(
+                {"lipkern": constraint.project, **calls}, device, workload.make_reset()
+            )
         else:
-            work = Workload(model, batch, method="rescale")
-            ways = list(filter(is_eager, STEP_WAYS))
-            calls = {way: make_torch_step(work.clone(), way, optimizer) for way in ways}
-            times = time_calls({"lipkern": work.make_optimizer(optimizer).step, **calls}, device)
-        seconds = times.pop("lipkern").median
-        rows.append({"part": part, "lipkern": seconds, "torch": min(times.values()).median})
+            workload = Workload(model, batch, method="rescale")
+            names = list(filter(is_eager, STEP_IMPLEMENTATIONS))
+            calls = {x: make_torch_step(workload.clone(), x, optimizer) for x in names}
+            times = time_calls(
+                {"lipkern": workload.make_optimizer(optimizer).step, **calls}, device
+            )
+        seconds = times.pop("lipkern")
+        rows.append({"part": part, "lipkern": seconds, "torch": min(times.values())})
 
     for side in ("lipkern", "torch"):
         unprojected = rows[0][side] + rows[1][side]
@@ -131,7 +135,7 @@ def run(options: argparse.Namespace) -> int:
     ]
     print(format_table(["", "lipkern, ms", "share", "PyTorch, ms", "share", "speed-up"], cells))
     print("\nA share is of one training step. Every cap binds, which is the most that it can cost.")
-    print("PyTorch is the fastest way without torch.compile.")
+    print("PyTorch is the fastest implementation without torch.compile.")
     print("Its l2 projection of a convolutional model is 4 power iterations, which bound no norm.")
     if options.json:
         settings = {

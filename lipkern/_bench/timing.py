@@ -1,23 +1,18 @@
-"""Timing of calls side by side."""
+"""Timing of several calls in alternating turns."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 
 Call = Callable[[], object]
 
-_GPU_BATCH_SIZE = 10  # Calls between synchronisations, since training does not wait after each.
-_TURN_COUNT = 3
-
-
-class Timing(NamedTuple):
-    median: float
-    """Seconds."""
-    spread: float
-    """Half the interquartile range, over the median."""
+# Calls between synchronisations of an accelerator, since training does not wait after each.
+_BATCH_SIZE = 10
+# A slow baseline is not repeated if it takes this many times as long as the fastest baseline.
+_ELIMINATION_RATIO = 2
 
 
 def chain_calls(*calls: Call) -> Call:
@@ -31,56 +26,63 @@ def chain_calls(*calls: Call) -> Call:
     return call
 
 
-def capture_graph(call: Call) -> Call:
-    """Warms up `call`, captures it in a CUDA graph, and returns the replay."""
-    for _ in range(3):
-        call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return graph.replay
+def time_round(
+    call: Call, device: torch.device, setup: Call | None = None, batch_size: int = 1
+) -> float:
+    """Seconds for each of `batch_size` calls, from an idle device until it is idle again."""
+    is_asynchronous, batch = device.type != "cpu", chain_calls(*[call] * batch_size)
+    if setup:
+        setup()
+    if is_asynchronous:
+        torch.accelerator.synchronize(device)
+    start = time.perf_counter()
+    batch()
+    if is_asynchronous:
+        torch.accelerator.synchronize(device)
+    return (time.perf_counter() - start) / batch_size
+
+
+def sample_calls(
+    calls: Mapping[str, Call],
+    device: torch.device,
+    setup: Call | None,
+    max_time: float,
+    turn_count: int,
+    baselines: Collection[str] = (),
+) -> dict[str, list[float]]:
+    """The seconds of each round of each call. Every call must have run once before.
+
+    The calls alternate for `turn_count` turns, so that all see the same load on the machine. Each
+    runs for about `max_time` seconds in total; with 0, exactly once in a turn. `setup` precedes
+    every call and is not timed. Of `baselines` only the fastest matters, so one that exceeds both
+    `max_time` and twice the fastest gets no further turn.
+    """
+    batch_size = _BATCH_SIZE if device.type != "cpu" and max_time and not setup else 1
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(turn_count):
+        for name, call in calls.items():
+            # The first call of a turn refills the caches, which is negligible in a slow call.
+            if (seconds := time_round(call, device, setup)) >= max_time:
+                samples[name].append(seconds)
+                continue
+            deadline = time.perf_counter() + max_time / turn_count
+            samples[name].append(time_round(call, device, setup, batch_size))
+            while time.perf_counter() < deadline:
+                samples[name].append(time_round(call, device, setup, batch_size))
+        best = {name: min(samples[name]) for name in calls if name in baselines}
+        limit = max(max_time, _ELIMINATION_RATIO * min(best.values(), default=math.inf))
+        calls = {name: call for name, call in calls.items() if best.get(name, 0) <= limit}
+    return samples
 
 
 def time_calls(
-    calls: Mapping[str, Call], device: torch.device, setup: Call | None = None, budget: float = 0.3
-) -> dict[str, Timing]:
-    """Times each call for about `budget` seconds, in turns, so that all see the same noise.
-
-    `setup` precedes every call. It is not timed on the CPU; on a GPU its time is subtracted.
-    A call that takes longer than `budget` and twice the median call gets only the first turn.
-    """
-    batch_size, runs = 1, dict(calls)
-    if device.type != "cpu":
-        if setup:
-            runs = {"": setup} | {name: chain_calls(setup, call) for name, call in runs.items()}
-        batch_size, setup = _GPU_BATCH_SIZE, None
-        runs = {
-            name: chain_calls(*[call] * batch_size, lambda: torch.accelerator.synchronize(device))
-            for name, call in runs.items()
-        }
-
-    def time_run(run: Call) -> float:
-        if setup:
-            setup()
-        start = time.perf_counter()
-        run()
-        return (time.perf_counter() - start) / batch_size
-
-    samples: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(_TURN_COUNT):
-        for name, run in runs.items():
-            if min(samples[name], default=0) < budget:
-                time_run(run)  # Compiles, or refills the caches after the other calls.
-            deadline = time.perf_counter() + budget / _TURN_COUNT
-            samples[name].append(time_run(run))
-            while time.perf_counter() < deadline:
-                samples[name].append(time_run(run))
-        limit = max(budget, 2 * statistics.median(map(min, samples.values())))
-        runs = {name: run for name, run in runs.items() if min(samples[name]) <= limit}
-    overhead = statistics.median(samples.pop("", [0.0]))
-    return {name: _summarize(values, overhead) for name, values in samples.items()}
-
-
-def _summarize(samples: list[float], overhead: float) -> Timing:
-    low, median, high = statistics.quantiles(samples * 2, method="inclusive")  # It needs two.
-    return Timing(median - overhead, (high - low) / 2 / (median - overhead))
+    calls: Mapping[str, Call],
+    device: torch.device,
+    setup: Call | None = None,
+    max_time: float = 0.3,
+) -> dict[str, float]:
+    """Each call's median seconds after a warm-up. Any call but "lipkern" is a baseline."""
+    for call in calls.values():
+        time_round(call, device, setup)
+    samples = sample_calls(calls, device, setup, max_time, 3, calls.keys() - {"lipkern"})
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}

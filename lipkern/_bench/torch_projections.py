@@ -1,4 +1,4 @@
-"""A model's projection in plain PyTorch. A way is named `algorithm/execution`.
+"""A model's projection in plain PyTorch. An implementation is named `algorithm/execution`.
 
 | Algorithm | Result |
 | --- | --- |
@@ -16,7 +16,7 @@
 | foreach | `torch._foreach_*` over the layers |
 | batched | Layers of equal shape are concatenated, projected together and copied back |
 | compiled | `torch.compile` of one layer's function: dynamic shapes, or each distinct shape in l2 |
-| graph, batched_graph | `torch.compile` of the whole loop, or of the whole batched way |
+| graph, batched_graph | `torch.compile` of the whole loop, or of all batches |
 """
 
 import functools
@@ -41,65 +41,69 @@ _UNROLLED = ("loop", "batched", "compiled", "graph", "batched_graph")
 _INPUT_GRADIENT_ONLY = (True, False, False)
 
 
-def list_projection_ways(work: Workload) -> list[str]:
+def list_projection_implementations(workload: Workload) -> list[str]:
     executions: dict[str, tuple[str, ...]] = {"scale": _UNROLLED}
-    if work.p == 2 and work.method == "nearest" and _has_plain_matrices(work):
+    if workload.p == 2 and workload.method == "nearest" and _has_plain_matrices(workload):
         executions = dict.fromkeys(CLIPPING_ALGORITHMS, ("batched",))
-    elif work.p == 2:
+    elif workload.p == 2:
         executions = {"power": ("loop", "compiled", "graph")}
-    elif work.has_thresholds:
+    elif workload.has_thresholds:
         executions = {"sort": _UNROLLED, "converge": _UNROLLED[:3], "fixed": _UNROLLED}
-    elif work.p != UNIT_NORM:
+    elif workload.p != UNIT_NORM:
         executions = {"scale": (*_UNROLLED, "foreach")}
-    elif work.method == "nearest":
+    elif workload.method == "nearest":
         executions["renorm"] = ("loop",)
     return [f"{name}/{execution}" for name in executions for execution in executions[name]]
 
 
-def _has_plain_matrices(work: Workload) -> bool:
-    return all(x.geometry.kind == DENSE and x.weight.itemsize > 2 for x in work.layers)
+def _has_plain_matrices(workload: Workload) -> bool:
+    return all(x.geometry.kind == DENSE and x.weight.itemsize > 2 for x in workload.layers)
 
 
-def is_eager(way: str) -> bool:
-    """For the name of a projection way or of a step way."""
-    return way.rpartition("/")[2] in _EAGER
+def is_eager(implementation: str) -> bool:
+    """For the name of a projection's or a step's implementation."""
+    return implementation.rpartition("/")[2] in _EAGER
 
 
-def make_torch_projection(work: Workload, way: str, power_iterations: int = 4) -> Call:
-    if way not in (ways := list_projection_ways(work)):
-        raise ValueError(f"way must be one of {', '.join(ways)}, got {way!r}")
-    algorithm, execution = way.split("/")
+def make_torch_projection(
+    workload: Workload, implementation: str, power_iterations: int = 4
+) -> Call:
+    if implementation not in (names := list_projection_implementations(workload)):
+        raise ValueError(f"implementation must be in {names}, got {implementation!r}")
+    algorithm, execution = implementation.split("/")
     if algorithm == "power":
-        calls = [_make_power_iteration(work, power_iterations, execution == "compiled")]
+        calls = [_make_power_iteration(workload, power_iterations, execution == "compiled")]
     elif algorithm in CLIPPING_ALGORITHMS:
-        calls = [make_torch_clipping(work.weights, work.caps, algorithm)]
+        calls = [make_torch_clipping(workload.weights, workload.caps, algorithm)]
     elif algorithm == "renorm":
         calls = [
             functools.partial(lines.weight[0, 0].renorm_, 2, 0, lines.cap.item())
-            for lines in work.list_lines()
+            for lines in workload.list_lines()
         ]
     elif execution == "foreach":
-        calls = [_make_foreach_rescale(work.list_lines())]
+        calls = [_make_foreach_rescale(workload.list_lines())]
     else:
-        project_ = _get_algorithm(work, algorithm, execution == "compiled")
+        project_ = _get_algorithm(workload, algorithm, execution == "compiled")
         make_calls = _make_batched_calls if execution.startswith("batched") else _make_layer_calls
-        calls = make_calls(project_, work.list_lines())
-    call = chain_calls(*calls, *_make_batch_norm_calls(work))
+        calls = make_calls(project_, workload.list_lines())
+    call = chain_calls(*calls, *_make_batch_norm_calls(workload))
     return compile_static(call) if execution.endswith("graph") else call
 
 
-def _get_algorithm(work: Workload, name: str, is_compiled: bool) -> Callable[[Lines], None]:
+def _get_algorithm(workload: Workload, name: str, is_compiled: bool) -> Callable[[Lines], None]:
     wrap: Callable = compile_dynamic if is_compiled else lambda function: function
     if name == "converge":
         return line_ops.make_converging_projection(wrap)
     if name == "fixed":
-        project_, count = line_ops.project_by_fixed_iterations_, work.threshold_iterations
+        project_, count = line_ops.project_by_fixed_iterations_, workload.threshold_iterations
         return functools.partial(wrap(project_), iterations=count)
     if name == "sort":
         return wrap(line_ops.project_by_sorting_)
-    if work.p != UNIT_NORM:
+    if workload.p != UNIT_NORM:
         return wrap(line_ops.rescale_)
-    return wrap(line_ops.project_units_ if work.method == "nearest" else line_ops.rescale_units_)
+    return wrap(
+        line_ops.project_units_ if workload.method == "nearest" else line_ops.rescale_units_
+    )
 
 
 def _make_layer_calls(project_: Callable[[Lines], None], layers: list[Lines]) -> list[Call]:
@@ -141,15 +145,19 @@ def _make_foreach_rescale(layers: list[Lines]) -> Call:
     return call
 
 
-def _make_batch_norm_calls(work: Workload) -> list[Call]:
+def _make_batch_norm_calls(workload: Workload) -> list[Call]:
     """All batch norms are concatenated, since each is too small to be worth its own calls."""
-    pairs = zip(work.layers, work.caps, strict=True)
+    pairs = zip(workload.layers, workload.caps, strict=True)
     selected = [(layer, cap) for layer, cap in pairs if layer.geometry.kind == DIAGONAL]
     if not selected:
         return []
     weights = [layer.weight for layer, _ in selected]
     variances = [layer.variance for layer, _ in selected if layer.variance is not None]
-    sizes, device, is_nearest = list(map(len, weights)), weights[0].device, work.method == "nearest"
+    sizes, device, is_nearest = (
+        list(map(len, weights)),
+        weights[0].device,
+        workload.method == "nearest",
+    )
     indices = torch.repeat_interleave(torch.tensor(sizes, device=device))
     caps = torch.tensor([cap for _, cap in selected], device=device)[indices]
     eps = torch.tensor([layer.geometry.eps for layer, _ in selected], device=device)[indices]
@@ -183,13 +191,13 @@ def _iterate_power_(weight: Tensor, geometry: Geometry | None, vector: Tensor) -
     return squared_norm
 
 
-def _make_power_iteration(work: Workload, iterations: int, is_compiled: bool) -> Call:
+def _make_power_iteration(workload: Workload, iterations: int, is_compiled: bool) -> Call:
     """On each layer's real operator, in at least float32."""
-    geometries = work.infer_geometries()
-    dtype = torch.promote_types(work.weights[0].dtype, torch.float32)
+    geometries = workload.infer_geometries()
+    dtype = torch.promote_types(workload.weights[0].dtype, torch.float32)
     iterate_ = compile_static(_iterate_power_) if is_compiled else _iterate_power_
     operators = []
-    for module, layer, cap in zip(work.modules, work.layers, work.caps, strict=True):
+    for module, layer, cap in zip(workload.modules, workload.layers, workload.caps, strict=True):
         if layer.geometry.kind != DIAGONAL:
             geometry = geometries[module][0] if module in geometries else None
             shape = get_input_shape(layer._replace(geometry=geometry or layer.geometry))

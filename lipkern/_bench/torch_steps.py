@@ -1,6 +1,6 @@
 """A Langevin step in plain PyTorch. 16-bit parameters have float32 state.
 
-| Way | Meaning |
+| Implementation | Meaning |
 | --- | --- |
 | loop, foreach | torch's optimiser, fused where it can be, and then the noise in eager mode |
 | compiled | The same, with one tensor's noise compiled for dynamic shapes |
@@ -22,28 +22,30 @@ from .compilation import compile_dynamic, compile_static
 from .timing import Call, chain_calls
 from .workload import SIGMA, Workload, get_optimizer_options
 
-STEP_WAYS = ("loop", "foreach", "compiled", "graph", "update_graph")
+STEP_IMPLEMENTATIONS = ("loop", "foreach", "compiled", "graph", "update_graph")
 
 _NOISE_EPS = 1e-6
 _NOISE_STATES = {"SGD": [], "RMSprop": ["square_avg"], "Adadelta": ["square_avg", "acc_delta"]}
 
 
-def make_torch_step(work: Workload, way: str, name: str = "Adam", sigma: float = SIGMA) -> Call:
+def make_torch_step(
+    workload: Workload, implementation: str, name: str = "Adam", sigma: float = SIGMA
+) -> Call:
     """Takes one step without noise, which creates the state, and returns the call for the next."""
-    params = [param.detach() for param in work.params]
-    grads = [param.grad for param in work.params if param.grad is not None]
-    if way == "update_graph":
-        return _make_update_graph(work.make_optimizer(name, sigma), params, grads, sigma)
+    params = [param.detach() for param in workload.params]
+    grads = [param.grad for param in workload.params if param.grad is not None]
+    if implementation == "update_graph":
+        return _make_update_graph(workload.make_optimizer(name, sigma), params, grads, sigma)
     is_16_bit = params[0].itemsize == 2
     masters = [param.float() for param in params] if is_16_bit else params
     master_grads = [grad.float() for grad in grads] if is_16_bit else grads
     for master, grad in zip(masters, master_grads, strict=True):
         master.grad = grad
-    optimizer = _make_fastest_optimizer(masters, name, foreach=way != "loop")
+    optimizer = _make_fastest_optimizer(masters, name, foreach=implementation != "loop")
     optimizer.step()
     calls: list[Call] = [optimizer.step]
     if sigma:
-        calls.append(_make_noise(optimizer, name, sigma, way))
+        calls.append(_make_noise(optimizer, name, sigma, implementation))
     if is_16_bit:
         calls.insert(0, lambda: torch._foreach_copy_(master_grads, grads))
         calls.append(lambda: torch._foreach_copy_(params, masters))
@@ -100,7 +102,7 @@ def _flatten(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).detach()
 
 
-def _make_noise(optimizer: Any, name: str, sigma: float, way: str) -> Call:
+def _make_noise(optimizer: Any, name: str, sigma: float, implementation: str) -> Call:
     originals: list[Tensor] = optimizer.param_groups[0]["params"]
     keys = _NOISE_STATES.get(name, ["exp_avg_sq"])
     states = [[_flatten(optimizer.state[param][key]) for param in originals] for key in keys]
@@ -113,25 +115,27 @@ def _make_noise(optimizer: Any, name: str, sigma: float, way: str) -> Call:
         return base_scale * (1 - beta ** next(step_counts)) ** 0.25
 
     # The compiler's generator saves a pass on a GPU, and is slower than `normal_` on a CPU.
-    is_drawn_inline = way in ("compiled", "graph") and not params[0].is_cpu
+    is_drawn_inline = implementation in ("compiled", "graph") and not params[0].is_cpu
     add_: Any = _draw_and_add_noise_ if is_drawn_inline else _add_noise_
     share = base_scale**2 * (1 - optimizer.defaults.get("rho", 1))
-    add_ = functools.partial(compile_dynamic(add_) if way == "compiled" else add_, share=share)
+    add_ = functools.partial(
+        compile_dynamic(add_) if implementation == "compiled" else add_, share=share
+    )
     buffer = params[0].new_empty(() if is_drawn_inline else (sum(sizes),))
     noise = [buffer] * len(sizes) if is_drawn_inline else list(map(_flatten, buffer.split(sizes)))
 
     def add_to_each() -> None:
-        if way == "foreach":
+        if implementation == "foreach":
             _add_noise_foreach_(params, noise, *states, share=share)
             return
         for arguments in zip(params, noise, *states, strict=True):
             add_(*arguments)
 
-    add_to_all = compile_static(add_to_each) if way == "graph" else add_to_each
+    add_to_all = compile_static(add_to_each) if implementation == "graph" else add_to_each
 
     def call() -> None:
         scale = get_scale()
-        if way == "loop":  # Each tensor's noise is used while it is in the cache.
+        if implementation == "loop":  # Each tensor's noise is used while it is in the cache.
             for arguments in zip(params, noise, *states, strict=True):
                 arguments[1].normal_(std=scale)
                 add_(*arguments)

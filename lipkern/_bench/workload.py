@@ -21,7 +21,7 @@ from .lines import Lines, count_iterations, get_lines, make_converging_projectio
 type Norm = float | tuple[float, float]
 
 UNIT_NORM = (2, math.inf)
-NORMS: dict[str, Norm] = {"1": 1, "2": 2, "inf": math.inf, "2,inf": UNIT_NORM}
+NORMS: dict[str, Norm] = {"l1": 1, "l2": 2, "linf": math.inf, "2toinf": UNIT_NORM}
 METHODS = ("nearest", "rescale")
 OPTIMIZERS = ("Adam", "AdamW", "RMSprop", "Adadelta", "SGD")
 # The noise is about a seventh of a step: enough to spread the elements, too little to reverse one.
@@ -99,7 +99,7 @@ class Workload:
         pairs = zip(self.modules, self._specs, strict=True)
         kernels = [(module, spec.name) for module, spec in pairs if spec.geometry.is_conv]
         geometries = infer_input_sizes(self.model, self.example, kernels) if kernels else {}
-        return {module: own for (module, _), own in geometries.items()}
+        return {module: geometry_list for (module, _), geometry_list in geometries.items()}
 
     def _set_spectral_caps(self) -> None:
         geometries = self.infer_geometries()
@@ -107,11 +107,13 @@ class Workload:
             zip(self.modules, self.layers, strict=True)
         ):
             if geometry.kind != DIAGONAL:
-                own = (geometries[module][0] if geometries.get(module) else geometry,)
-                vectors = spectral.allocate_vectors(spectral.list_operators([weight], own), weight)
+                layer_geometries = (geometries[module][0] if geometries.get(module) else geometry,)
+                vectors = spectral.allocate_vectors(
+                    spectral.list_operators([weight], layer_geometries), weight
+                )
                 step_count = weight.new_ones((), dtype=torch.int64)
                 options = [math.inf], MAX_ITERATIONS, 1.0, step_count, None
-                norm = spectral.track_norms_([weight], own, vectors, *options)
+                norm = spectral.track_norms_([weight], layer_geometries, vectors, *options)
                 self.caps[i] = norm.item() / _SPECTRAL_RATIO or 1.0
 
     def _simulate_step(self) -> None:

@@ -9,16 +9,19 @@ from l2_support import clip_by_svd
 from oracles import compute_true_norm
 from torch import nn
 
-from lipkern._bench import timing
 from lipkern._bench.lines import sum_lines
-from lipkern._bench.torch_projections import is_eager, list_projection_ways, make_torch_projection
-from lipkern._bench.torch_steps import STEP_WAYS, make_torch_step
+from lipkern._bench.torch_projections import (
+    is_eager,
+    list_projection_implementations,
+    make_torch_projection,
+)
+from lipkern._bench.torch_steps import STEP_IMPLEMENTATIONS, make_torch_step
 from lipkern._bench.workload import METHODS, OPTIMIZERS, UNIT_NORM, Workload
 
 
 @pytest.fixture
 def trace_only(monkeypatch):
-    """The compiled ways are traced, and their graphs run without code generation."""
+    """The compiled implementations are traced, and their graphs run without code generation."""
     compile_function = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda f, options, **kw: compile_function(f, backend="eager", **kw)
@@ -73,84 +76,91 @@ def compute_expected_weight(module, cap, p, method):
     return weight
 
 
-def assert_ways_match_oracle(work, ways):
-    pairs = zip(work.modules, work.caps, strict=True)
-    expected = [compute_expected_weight(*pair, work.p, work.method) for pair in pairs]
-    for way in ways:
-        clone = work.clone()
-        make_torch_projection(clone, way)()
+def assert_implementations_match_oracle(workload, implementations):
+    pairs = zip(workload.modules, workload.caps, strict=True)
+    expected = [compute_expected_weight(*pair, workload.p, workload.method) for pair in pairs]
+    for implementation in implementations:
+        clone = workload.clone()
+        make_torch_projection(clone, implementation)()
         for actual, target in zip(clone.weights, expected, strict=True):
-            assert (actual - target).abs().max() <= 2e-5 * target.abs().max(), way
+            assert (actual - target).abs().max() <= 2e-5 * target.abs().max(), implementation
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("p", [1, math.inf, UNIT_NORM], ids=str)
 def test_projections_match_the_oracle(trace_only, p, method, channels_last):
-    work = make_workload(p, method, channels_last=channels_last)
-    ways = [way for way in list_projection_ways(work) if is_eager(way) or not channels_last]
-    assert_ways_match_oracle(work, ways)
+    workload = make_workload(p, method, channels_last=channels_last)
+    implementations = [
+        implementation
+        for implementation in list_projection_implementations(workload)
+        if is_eager(implementation) or not channels_last
+    ]
+    assert_implementations_match_oracle(workload, implementations)
 
 
 def test_generated_code_matches_the_oracle():
     torch.compiler.reset()
-    assert_ways_match_oracle(make_workload(), ["fixed/compiled"])
+    assert_implementations_match_oracle(make_workload(), ["fixed/compiled"])
 
 
-@pytest.mark.parametrize("way", ["power/loop", "power/compiled", "power/graph"])
-def test_power_iteration_reaches_the_caps(trace_only, way):
-    work = make_workload(2)
-    reset, project = work.make_reset(), make_torch_projection(work, way, power_iterations=2)
+@pytest.mark.parametrize("implementation", ["power/loop", "power/compiled", "power/graph"])
+def test_power_iteration_reaches_the_caps(trace_only, implementation):
+    workload = make_workload(2)
+    reset, project = (
+        workload.make_reset(),
+        make_torch_projection(workload, implementation, power_iterations=2),
+    )
     for _ in range(200):
         reset()
         project()
     sizes = [(5, 5), (1, 1), (3, 3), (1, 1), None, None]
-    norms = [compute_true_norm(m, 2, size) for m, size in zip(work.modules, sizes, strict=True)]
-    assert norms == pytest.approx(work.caps, rel=1e-2)
+    norms = [compute_true_norm(m, 2, size) for m, size in zip(workload.modules, sizes, strict=True)]
+    assert norms == pytest.approx(workload.caps, rel=1e-2)
 
 
 @pytest.mark.parametrize(
-    ("way", "error"), [("eigh/batched", 1e-5), ("newton_schulz/batched", 0.02)]
+    ("implementation", "error"), [("eigh/batched", 1e-5), ("newton_schulz/batched", 0.02)]
 )
-def test_clipping_matches_the_svd(way, error):
+def test_clipping_matches_the_svd(implementation, error):
     torch.manual_seed(0)
-    work = Workload(nn.Sequential(nn.Linear(40, 30), nn.Linear(30, 50)), None, 2)
-    norms = [compute_true_norm(weight, 2) for weight in work.weights]
-    assert norms == pytest.approx([1.05 * cap for cap in work.caps], rel=1e-3)
-    expected = list(map(clip_by_svd, work.weights, work.caps))
-    make_torch_projection(work, way)()
-    for weight, target, cap in zip(work.weights, expected, work.caps, strict=True):
+    workload = Workload(nn.Sequential(nn.Linear(40, 30), nn.Linear(30, 50)), None, 2)
+    norms = [compute_true_norm(weight, 2) for weight in workload.weights]
+    assert norms == pytest.approx([1.05 * cap for cap in workload.caps], rel=1e-3)
+    expected = list(map(clip_by_svd, workload.weights, workload.caps))
+    make_torch_projection(workload, implementation)()
+    for weight, target, cap in zip(workload.weights, expected, workload.caps, strict=True):
         assert compute_true_norm(weight - target, 2) < error * cap
 
 
 @pytest.mark.parametrize("p", [1, math.inf])
 def test_every_line_exceeds_its_cap_and_needs_several_iterations(p):
-    work = make_workload(p)
-    step, project = make_torch_step(work, "loop"), make_torch_projection(work, "sort/loop")
+    workload = make_workload(p)
+    step, project = make_torch_step(workload, "loop"), make_torch_projection(workload, "sort/loop")
     for _ in range(200):
         project()
         step()
-        for lines in work.list_lines():
+        for lines in workload.list_lines():
             assert (sum_lines(lines, lines.weight.abs()) > lines.cap).all()
-    assert 3 <= work.threshold_iterations <= 6
+    assert 3 <= workload.threshold_iterations <= 6
 
 
-@pytest.mark.parametrize("way", STEP_WAYS)
+@pytest.mark.parametrize("implementation", STEP_IMPLEMENTATIONS)
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_steps_have_lipkerns_update_and_noise(trace_only, name, way):
+def test_steps_have_lipkerns_update_and_noise(trace_only, name, implementation):
     # Adadelta's baseline reads acc_delta after its update, which matters only in the first steps.
-    work, step_count = make_workload(), 30
+    workload, step_count = make_workload(), 30
 
     def run_lipkern(sigma):
-        optimizer = (clone := work.clone()).make_optimizer(name, sigma=0)
+        optimizer = (clone := workload.clone()).make_optimizer(name, sigma=0)
         optimizer.step()
         optimizer.param_groups[0]["sigma"] = sigma
         for _ in range(step_count):
             optimizer.step()
         return nn.utils.parameters_to_vector(clone.params).detach()
 
-    baseline = work.clone()
-    step = make_torch_step(baseline, way, name, sigma=1e-3)
+    baseline = workload.clone()
+    step = make_torch_step(baseline, implementation, name, sigma=1e-3)
     for _ in range(step_count):
         step()
     noiseless = run_lipkern(0)
@@ -159,13 +169,3 @@ def test_steps_have_lipkerns_update_and_noise(trace_only, name, way):
     # With 6,000 elements, the standard error of either statistic is 1.3% of the deviation.
     assert float(noise.std()) == pytest.approx(expected_deviation, rel=0.06)
     assert abs(noise.mean()) < 0.06 * expected_deviation
-
-
-def test_timing_excludes_setup_and_repeats_a_slow_call_less(monkeypatch):
-    durations = []
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: sum(durations))
-    seconds = {"fast": 0.01, "medium": 0.02, "slow": 5.0}
-    calls = {name: lambda s=s: durations.append(s) for name, s in seconds.items()}
-    timings = timing.time_calls(calls, torch.device("cpu"), lambda: durations.append(0.03))
-    assert {name: each.median for name, each in timings.items()} == pytest.approx(seconds)
-    assert durations.count(5.0) == 2

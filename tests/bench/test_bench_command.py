@@ -9,7 +9,6 @@ from torch import nn
 import lipkern
 from lipkern._bench import overhead
 from lipkern._bench.models import MODELS
-from lipkern._bench.timing import Timing
 from lipkern._cli.main import main
 
 
@@ -32,7 +31,7 @@ class Sequence(nn.Module):
 
 def test_it_measures_attention_recurrent_and_transposed_layers(monkeypatch):
     def time_calls(calls, *_, **__):
-        return {name: (call(), Timing(1, 0))[1] for name, call in calls.items()}
+        return {name: (call(), 1.0)[1] for name, call in calls.items()}
 
     monkeypatch.setattr(overhead, "time_calls", time_calls)
     tokens = torch.tensor([[1, 2], [3, 4]])
@@ -48,7 +47,7 @@ def test_reports_times_and_shares_for_a_users_model(monkeypatch, tmp_path, capsy
             call()
             if isinstance(owner := getattr(call, "__self__", None), lipkern.Constraint):
                 methods.add(owner.method)
-        return {name: Timing(seconds.get(name, 4), 0) for name in calls}
+        return {name: seconds.get(name, 4) for name in calls}
 
     monkeypatch.setattr(overhead, "time_calls", time_calls)
     flags = [*flags, "--json", str(tmp_path / "out.json")]

@@ -3,7 +3,10 @@
 import copy
 import functools
 
+import pytest
 import torch
+from measurement import Timer
+from recording import Recorder
 from results import LIPKERN, PLAIN
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations
@@ -11,7 +14,6 @@ from torch.nn.utils import parametrizations
 import lipkern
 from lipkern._bench.compilation import compile_static
 from lipkern._bench.models import Model, build_resnet50
-from lipkern._bench.timing import Call
 
 
 def build_sngan_critic() -> nn.Module:
@@ -43,7 +45,7 @@ NORMALIZED_MODELS = {
     "HiFi-GAN": Model(build_hifigan_discriminator, (1, 1, 256)),
     "resnet50": Model(build_resnet50, (2, 3, 32, 32)),
 }
-SORTED_SHAPES = {"128 x 256": (128, 256), "64 x 64 x 32 x 32": (64, 64, 32, 32)}
+SORTED_SHAPES = {"128x256": (128, 256), "64x64x32x32": (64, 64, 32, 32)}
 
 
 def run_passes(model: nn.Module, x: Tensor) -> None:
@@ -51,17 +53,20 @@ def run_passes(model: nn.Module, x: Tensor) -> None:
     model(x).sum().backward()
 
 
-def make_spectral_norm_calls(name: str, device: torch.device) -> dict[str, Call]:
-    build, shape = NORMALIZED_MODELS[name]
-    plain, x = build().to(device), torch.randn(shape, device=device)
-    models = {PLAIN: plain, LIPKERN: lipkern.nn.spectral_norm(copy.deepcopy(plain))}
-    ways = {"parametrization": parametrizations.spectral_norm, "hook": nn.utils.spectral_norm}
-    for way, apply in ways.items():
-        models[way] = copy.deepcopy(plain)
-        for layer in list(models[way].modules()):
+@pytest.mark.parametrize("model", NORMALIZED_MODELS)
+def test_spectral_norm(timer: Timer, recorder: Recorder, model: str) -> None:
+    build, shape = NORMALIZED_MODELS[model]
+    plain, x = build().to(timer.device), torch.randn(shape, device=timer.device)
+    modules = {PLAIN: plain, LIPKERN: lipkern.nn.spectral_norm(copy.deepcopy(plain))}
+    wrappers = {"parametrization": parametrizations.spectral_norm, "hook": nn.utils.spectral_norm}
+    for name in timer.select_baselines(wrappers):
+        modules[name] = copy.deepcopy(plain)
+        for layer in list(modules[name].modules()):
             if isinstance(layer, (nn.Linear, *lipkern.CONV)):
-                apply(layer)
-    return {way: functools.partial(run_passes, model, x) for way, model in models.items()}
+                wrappers[name](layer)
+    calls = {name: functools.partial(run_passes, module, x) for name, module in modules.items()}
+    # The table shows differences between these times, which need more rounds than ratios do.
+    recorder.add_rows(timer.measure(calls, time_factor=10 if x.is_cpu else 2))
 
 
 def sort_halves(x: Tensor) -> Tensor:
@@ -69,12 +74,12 @@ def sort_halves(x: Tensor) -> Tensor:
     return torch.cat([torch.minimum(first, second), torch.maximum(first, second)], 1)
 
 
-def make_group_sort_calls(name: str, device: torch.device) -> dict[str, Call]:
-    x, grad = torch.randn(2, *SORTED_SHAPES[name], device=device).unbind()
+@pytest.mark.parametrize("shape", SORTED_SHAPES)
+def test_group_sort(timer: Timer, recorder: Recorder, shape: str) -> None:
+    x, grad = torch.randn(2, *SORTED_SHAPES[shape], device=timer.device).unbind()
     x.requires_grad_()
-    functions = {
-        LIPKERN: lipkern.nn.GroupSort(),
-        "min_max": sort_halves,
-        "min_max/compiled": compile_static(sort_halves),
-    }
-    return {way: lambda f=f: torch.autograd.grad(f(x), x, grad) for way, f in functions.items()}
+    baselines = {"min_max/loop": sort_halves, "min_max/compiled": compile_static(sort_halves)}
+    functions = {name: baselines[name] for name in timer.select_baselines(baselines)}
+    functions[LIPKERN] = lipkern.nn.GroupSort()
+    calls = {name: lambda f=f: torch.autograd.grad(f(x), x, grad) for name, f in functions.items()}
+    recorder.add_rows(timer.measure(calls))

@@ -5,11 +5,14 @@ import functools
 import math
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
+import pytest
 import torch
+from measurement import Timer
+from recording import Recorder
 from results import LIPKERN
-from torch import Tensor, nn
+from torch import Tensor
+from workloads import DEFAULT_MODELS, build_model, is_large_on_cpu
 
 from lipkern import optim
 from lipkern._bench.compilation import compile_dynamic, compile_static
@@ -37,8 +40,8 @@ def update_sghmc_(param: Tensor, grad: Tensor, velocity: Tensor, noise: Tensor) 
 UPDATES = {"SGLD": update_sgld_, "pSGLD": update_psgld_, "SGHMC": update_sghmc_}
 
 
-def make_torch_update(params: list[Any], name: str, way: str) -> Call:
-    """The noise is one `normal_` into a reused buffer, or inline if the way ends in "inline"."""
+def make_torch_update(params: list[Any], name: str, execution: str) -> Call:
+    """The noise is one `normal_` into a reused buffer, unless `execution` ends in "inline"."""
     sizes = [param.numel() for param in params]
     buffer = params[0].new_empty(sum(sizes))
     arguments = [
@@ -55,15 +58,15 @@ def make_torch_update(params: list[Any], name: str, way: str) -> Call:
     def draw_and_update_(param: Tensor, grad: Tensor, state: Tensor, _: Tensor) -> None:
         UPDATES[name](param, grad, state, torch.randn_like(param))
 
-    is_inline = way.endswith("inline")
+    is_inline = execution.endswith("inline")
     update_ = draw_and_update_ if is_inline else update_
-    update_ = compile_dynamic(update_) if way.startswith("compiled") else update_
+    update_ = compile_dynamic(update_) if execution.startswith("compiled") else update_
     call = chain_calls(*(functools.partial(update_, *each) for each in arguments))
-    call = compile_static(call) if way.startswith("graph") else call
+    call = compile_static(call) if execution.startswith("graph") else call
     return call if is_inline else chain_calls(buffer.normal_, call)
 
 
-def make_posteriors_update(params: list[Any], name: str) -> Call:
+def make_posteriors_update(params: list[Any], name: str, monkeypatch: pytest.MonkeyPatch) -> Call:
     """Its update computes the gradient, which stored values replace here."""
     from posteriors import sgmcmc
 
@@ -72,7 +75,7 @@ def make_posteriors_update(params: list[Any], name: str) -> Call:
     result = {str(i): param.grad for i, param in enumerate(params)}, (torch.zeros(()), None)
     transform = module.build(None, lr=LR, temperature=TEMPERATURE)
     state = transform.init(values)
-    mock.patch.object(module, "grad_and_value", lambda *_, **__: lambda *_: result).start()
+    monkeypatch.setattr(module, "grad_and_value", lambda *_, **__: lambda *_: result)
     return lambda: transform.update(state, None, inplace=True)
 
 
@@ -91,21 +94,36 @@ def make_lipkern_update(params: list[Any], name: str) -> Call:
     return optim.SGLD(params, LR, temperature=TEMPERATURE, **options).step
 
 
-def make_sampler_calls(model: nn.Module, name: str, is_small: bool) -> dict[str, Call]:
+@pytest.mark.parametrize(
+    ("model", "sampler"), [(m, s) for s in SAMPLERS for m in DEFAULT_MODELS if m != "vgg19"]
+)
+def test_sampler(
+    timer: Timer, recorder: Recorder, monkeypatch: pytest.MonkeyPatch, model: str, sampler: str
+) -> None:
     """posteriors has no pSGLD, and devinterp no SGHMC."""
-    grads = [torch.randn_like(param) for param in model.parameters()]
+    originals = list(build_model(model, timer.device).parameters())
+    grads = [torch.randn_like(param) for param in originals]
 
     def copy_parameters() -> list[Any]:
-        params = list(copy.deepcopy(model).parameters())
+        params = copy.deepcopy(originals)
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad
         return params
 
-    compiled = "graph" if is_small else "compiled"
-    ways = ("loop", compiled, f"{compiled}_inline")
-    calls = {way: make_torch_update(copy_parameters(), name, way) for way in ways}
-    if name != "pSGLD":
-        calls["posteriors"] = make_posteriors_update(copy_parameters(), name)
-    if name != "SGHMC":
-        calls["devinterp"] = make_devinterp_update(copy_parameters(), name)
-    return calls | {LIPKERN: make_lipkern_update(copy_parameters(), name)}
+    def is_default(execution: str) -> bool:
+        """On a CPU the compiler's generator makes an update 4 to 5 times slower."""
+        if execution.endswith("inline") and timer.device.type == "cpu":
+            return False
+        return not execution.startswith("graph" if is_large_on_cpu(originals) else "compiled")
+
+    executions = ("loop", "graph", "graph_inline", "compiled", "compiled_inline")
+    calls = {
+        execution: make_torch_update(copy_parameters(), sampler, execution)
+        for execution in timer.select_baselines(executions, is_default)
+    }
+    if sampler != "pSGLD" and recorder.check_library("posteriors"):
+        calls["posteriors"] = make_posteriors_update(copy_parameters(), sampler, monkeypatch)
+    if sampler != "SGHMC" and recorder.check_library("devinterp"):
+        calls["devinterp"] = make_devinterp_update(copy_parameters(), sampler)
+    calls[LIPKERN] = make_lipkern_update(copy_parameters(), sampler)
+    recorder.add_rows(timer.measure(calls))
