@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from .._core.geometry import Layer, check_p
 from .._utils.compat import unwrap_module
+from .._utils.example_input import move_example_input
 from .certificate import Certificate, LayerBounds
 from .graph import Graph, Step, flatten_tensors
 from .layer_bounds import compute_layer_lower_bound
@@ -46,7 +47,8 @@ def certify(
     Args:
         model: any module that `torch.export` can trace.
         example_input: a tensor, or a tuple of `forward`'s positional arguments. Its
-            floating-point tensors count as one vector, and everything else is held fixed.
+            floating-point tensors count as one vector, and everything else is held fixed. It is
+            moved to the model's device.
         p: 1, 2 or `math.inf`, for the inputs and the outputs alike.
         search_steps: gradient steps in the search for `.lower`; 0 skips it. By default 3 to 96,
             fewer for larger models.
@@ -69,6 +71,8 @@ def certify(
         raise ValueError(f"search_steps must be a non-negative integer, got {search_steps!r}")
     example = example_input if type(example_input) is tuple else (example_input,)
     model = unwrap_module(model)
+    if not any(x.is_meta for x in (*model.parameters(), *model.buffers())):  # Tracing rejects it.
+        example = move_example_input(example, model)
     with contextlib.ExitStack() as stack:
         for device in {"cpu", *_get_device_types(example)}:
             stack.enter_context(torch.autocast(device, enabled=False))

@@ -13,7 +13,7 @@ from .._layers.input_sizes import Kernel, infer_input_sizes
 from .._layers.registry import list_specs
 from .._plan.layer_state import LayerState, get_local_layer
 from .._projections.base import select_projection
-from .._utils.compat import tree_map_only
+from .._utils.example_input import map_tensors, move_example_input
 from .selection import CappedMap, Selection
 
 
@@ -21,7 +21,7 @@ class InputSizes:
     """The geometries of a model's convolutions on its example input, until its modules change."""
 
     def __init__(self, example_input: Any) -> None:
-        self._example = tree_map_only(Tensor, Tensor.detach, example_input)
+        self._example = map_tensors(Tensor.detach, example_input)
         self._signature: list[Any] | None = None
         self._geometries: dict[Kernel, list[Geometry]] = {}
 
@@ -31,12 +31,10 @@ class InputSizes:
         if self._example is None or signature == self._signature:
             return
         convolutions = [(m, s.name) for m, own in specs.items() for s in own if s.geometry.is_conv]
-        example = self._example
-        if self._signature is not None:  # The model may have moved since the first pass.
-            like = next(convolutions[0][0].parameters())
-            example = tree_map_only(
-                Tensor, lambda x: x.to(like if x.is_floating_point() else like.device), example
-            )
+        example = move_example_input(self._example, model)
+        if self._signature is not None:  # The model may have been cast since the first pass.
+            dtype = next(convolutions[0][0].parameters()).dtype
+            example = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, example)
         self._geometries = infer_input_sizes(model, example, convolutions)
         self._signature = signature
         reshard_modules(list_fsdp_modules(model))
