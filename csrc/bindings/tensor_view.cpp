@@ -183,7 +183,7 @@ std::string TensorView::format_shape() const {
   return "(" + text + ")";
 }
 
-ScalarView::ScalarView(py::handle object, Name name, double if_none) {
+ScalarView::ScalarView(py::handle object, Name name, double if_none) : source(object) {
   scalar.value = if_none;
   if (object.is_none()) return;
   if (PyFloat_Check(object.ptr())) {

@@ -78,6 +78,7 @@ struct ScalarView {
 
   bool is_readable_on(const Device& kernel) const { return !scalar.on_device || device == kernel; }
 
+  py::handle source;
   Scalar scalar;
   Device device;
 };

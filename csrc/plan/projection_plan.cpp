@@ -90,6 +90,8 @@ class PlanCache {
     for (const py::handle layer : list_layers(layers)) {
       if (!snapshot.add_layer(layer, tensors)) return std::nullopt;
     }
+    // A stream's first call runs in Python, which orders it after the upload of the tap patterns.
+    snapshot.add_current_stream();
     return snapshot.release_bytes();
   }
 
@@ -102,6 +104,7 @@ class PlanCache {
 std::optional<std::string> ProjectionPlan::take_snapshot(py::handle model) const {
   Snapshot snapshot(kinds_, bytes_ ? bytes_->size() : 0);
   snapshot.add_model(model, is_exhaustive_);
+  snapshot.add_ties(tie_check_);
   return snapshot.release_bytes();
 }
 
@@ -128,6 +131,7 @@ std::optional<bool> ProjectionPlan::run(py::handle model, py::handle arguments,
 void bind_projection_plan(py::module_& module) {
   py::class_<ProjectionPlan>(module, "ProjectionPlan")
       .def(py::init<py::object, py::handle, bool>())
+      .def("matches", &ProjectionPlan::matches)
       .def("run", &ProjectionPlan::run);
   py::class_<PlanCache>(module, "PlanCache")
       .def(py::init<py::object>())

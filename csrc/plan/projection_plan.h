@@ -18,6 +18,9 @@ class ProjectionPlan {
 
   bool matches(py::handle model) const;
   static py::list get_weights(const py::tuple& arguments) { return arguments[1]; }
+  static Device get_device(const py::tuple& arguments) {
+    return TensorView(py::object(arguments[4]), {"norms"}).device;
+  }
   static LineCall describe(const py::tuple& arguments, py::handle skip);
 
   // Empty if the model has changed. Otherwise whether the kernels ran.
@@ -28,6 +31,7 @@ class ProjectionPlan {
 
   py::object kinds_;
   bool is_exhaustive_;
+  mutable OverlapCheck tie_check_;
   std::optional<std::string> bytes_;
 };
 

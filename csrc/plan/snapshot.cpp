@@ -58,7 +58,17 @@ void Snapshot::add_value(py::handle value) {
   }
 }
 
-void Snapshot::add_tensor(py::handle tensor, bool with_address) {
+void Snapshot::add_current_stream() {
+  if (last_device_.type == kDLCUDA) append(get_current_stream(last_device_));
+}
+
+void Snapshot::add_ties(OverlapCheck& check) {
+  std::vector<int64_t> indices = check.find_overlaps(std::move(extents_));
+  std::sort(indices.begin(), indices.end());
+  for (const int64_t index : indices) append(index);
+}
+
+void Snapshot::add_tensor(py::handle tensor, bool has_extent) {
   DLTensor view;
   if (is_plain_tensor(tensor)) {
     if (get_torch().exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) == 0) {
@@ -67,7 +77,13 @@ void Snapshot::add_tensor(py::handle tensor, bool with_address) {
       append(view.ndim);
       bytes_.append(reinterpret_cast<const char*>(view.shape), sizeof(int64_t) * view.ndim);
       bytes_.append(reinterpret_cast<const char*>(view.strides), sizeof(int64_t) * view.ndim);
-      if (with_address) append(static_cast<char*>(view.data) + view.byte_offset);
+      last_device_ = {view.device.device_type, view.device.device_id};
+      if (has_extent) {
+        const char* const begin = static_cast<const char*>(view.data) + view.byte_offset;
+        int64_t bytes = view.dtype.bits / 8;
+        for (int axis = 0; axis < view.ndim; ++axis) bytes *= view.shape[axis];
+        extents_.push_back({begin, begin + bytes, int64_t(extents_.size())});
+      }
       return;
     }
     PyErr_Clear();
@@ -106,15 +122,15 @@ void Snapshot::add_model(py::handle module, bool is_exhaustive) {
   add_identity(module);
   if (module.is_none()) return;
   const py::object attributes = take_result(PyObject_GenericGetDict(module.ptr(), nullptr));
-  const auto add_weight = [&](py::handle tensor) {
+  const auto add_weight = [&](py::handle tensor, bool has_extent = false) {
     add_identity(tensor);
     if (!tensor || tensor.is_none()) return;
-    add_tensor(tensor, is_exhaustive);
+    add_tensor(tensor, has_extent);
     append(is_true(tensor, LK_NAME("requires_grad")));
   };
   add_kind(module, attributes, add_weight);
   visit_items(find_item(attributes, LK_NAME("_parameters")), [&](py::handle, py::handle parameter) {
-    is_exhaustive ? add_weight(parameter) : add_identity(parameter);
+    is_exhaustive ? add_weight(parameter, true) : add_identity(parameter);
   });
   visit_items(find_item(attributes, LK_NAME("_modules")), [&](py::handle name, py::handle child) {
     append(py::hash(name));
@@ -128,7 +144,7 @@ bool Snapshot::add_layer(py::handle layer, py::list& tensors) {
   const auto visit_tensor = [&](py::handle tensor) {
     is_supported = is_supported && tensor && is_writable(tensor);
     if (!is_supported) return;
-    add_tensor(tensor, false);
+    add_tensor(tensor);
     tensors.append(tensor);
   };
   if (is_plain_tensor(layer)) {

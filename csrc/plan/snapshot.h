@@ -4,7 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "../bindings/torch_api.h"
+#include "../bindings/tensor_view.h"
+#include "aliasing.h"
 
 namespace lipkern::python {
 
@@ -14,9 +15,12 @@ class Snapshot {
   Snapshot(py::handle kinds, size_t capacity) : kinds_(kinds) { bytes_.reserve(capacity); }
 
   // A module tree: the identity of its modules and parameters, and its layers' options and tensors.
-  // If `is_exhaustive`, every parameter and its address too, for a plan that holds views of
-  // parameters or has some that no LayerKind names.
+  // If `is_exhaustive`, every parameter's layout too, for a plan that holds views of parameters or
+  // has some that no LayerKind names. Addresses are never part of a snapshot.
   void add_model(py::handle module, bool is_exhaustive);
+
+  // Which parameters of an exhaustive `add_model` share memory, since that ties their layers.
+  void add_ties(OverlapCheck& check);
 
   // A module or a weight without its identity, so that equivalent layers compare equal. Appends its
   // tensors to `tensors`. False unless they are all plain tensors that can be written in place.
@@ -24,6 +28,9 @@ class Snapshot {
 
   // A number, a string, None, or a tuple or list of these.
   void add_value(py::handle value);
+
+  // The current CUDA stream of the last tensor's device.
+  void add_current_stream();
 
   // Empty if a value was of another type, whose changes a snapshot cannot detect.
   std::optional<std::string> release_bytes() {
@@ -36,12 +43,15 @@ class Snapshot {
     bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
   }
   void add_identity(py::handle object);
-  void add_tensor(py::handle tensor, bool with_address);
+  // Also records the tensor's memory for `add_ties`, if `has_extent`.
+  void add_tensor(py::handle tensor, bool has_extent = false);
   template <class Visit>
   bool add_kind(py::handle module, py::handle attributes, Visit visit_tensor);
 
   py::handle kinds_;
   std::string bytes_;
+  Device last_device_;
+  std::vector<Extent> extents_;
   bool is_complete_ = true;
 };
 

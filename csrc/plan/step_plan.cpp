@@ -8,6 +8,7 @@
 #include "aliasing.h"
 #include "plans.h"
 #include "projection_plan.h"
+#include "scalar_copies.h"
 
 namespace lipkern::python {
 namespace {
@@ -114,16 +115,12 @@ class StepBuilder {
     if (kernels) step.require_device(param.device);
     job.step = reinterpret_cast<double*>(step.data);
 
-    const Device& device = param.device;
-    const bool is_supported =
-        is_regular && kernels && group.has_kernel && group.lr.is_readable_on(device) &&
-        group.sigma.is_readable_on(device) && grad_scale_.is_readable_on(device) &&
-        found_inf_.is_readable_on(device);
+    const bool is_supported = is_regular && kernels && group.has_kernel;
     if (is_supported) {
       extents.push_back({param.data, param.data + param.size * get_element_size(dtype),
                          int64_t(entries_.size())});
     }
-    entries_.push_back({job, device, dtype, is_supported});
+    entries_.push_back({job, param.device, dtype, is_supported});
     return is_supported;
   }
 
@@ -132,6 +129,8 @@ class StepBuilder {
     extents.reserve(count);
   }
   int64_t get_last_size() const { return entries_.back().job.size; }
+
+  py::handle get_found_inf(const Device& device) { return copies_.get_object(found_inf_, device); }
 
   void exclude_job(int64_t position) { entries_[position].is_pending = false; }
 
@@ -167,19 +166,24 @@ class StepBuilder {
 
   // One call of the kernel for each device and dtype.
   void launch() {
-    Step step{rule_.c_str(), {}, grad_scale_.scalar, found_inf_.scalar, {}, {}, {}, projection_};
+    Step step{rule_.c_str(), {}, {}, {}, {}, {}, {}, projection_};
     step.layers.reserve(layers_.size());
     for (const Group& group : groups) step.groups.push_back(group.options);
     step.jobs.reserve(entries_.size());
     for (auto first = entries_.begin(); first != entries_.end(); ++first) {
       if (!first->is_pending) continue;
       step.dtype = first->dtype;
+      step.grad_scale = copies_.get_scalar(grad_scale_, first->device);
+      step.found_inf = copies_.get_scalar(found_inf_, first->device);
       step.jobs.clear();
       step.layers.clear();
       for (auto entry = first; entry != entries_.end(); ++entry) {
         if (!entry->is_pending || entry->device != first->device || entry->dtype != step.dtype) {
           continue;
         }
+        const size_t group = entry->job.group;
+        step.groups[group].lr = copies_.get_scalar(groups[group].lr, entry->device);
+        step.groups[group].sigma = copies_.get_scalar(groups[group].sigma, entry->device);
         append_jobs(*entry, step);
         entry->is_pending = false;
       }
@@ -240,6 +244,7 @@ class StepBuilder {
 
   std::string rule_;
   ScalarView grad_scale_, found_inf_;
+  ScalarCopies copies_;
   std::vector<Entry> entries_;
   std::vector<Layer> layers_;
   Projection projection_{};
@@ -368,7 +373,7 @@ class StepPlan {
       }
     }
     if (!overlap_check_.find_overlaps(std::move(builder.extents)).empty()) return {};
-    std::optional<LineCall> call = describe_fusion(fusion, found_inf);
+    std::optional<LineCall> call = describe_fusion(fusion, builder);
     if (call) {
       builder.fuse_layers(*call, layer_positions_);
       const py::list weights = ProjectionPlan::get_weights(py::object(fusion[py::int_(2)]));
@@ -385,11 +390,12 @@ class StepPlan {
   }
 
  private:
-  static std::optional<LineCall> describe_fusion(py::handle fusion, py::handle skip) {
+  static std::optional<LineCall> describe_fusion(py::handle fusion, StepBuilder& builder) {
     if (fusion.is_none()) return {};
     const auto fields = py::reinterpret_borrow<py::tuple>(fusion);
     if (!fields[0].cast<const ProjectionPlan&>().matches(fields[1])) return {};
     try {
+      const py::handle skip = builder.get_found_inf(ProjectionPlan::get_device(fields[2]));
       LineCall call = ProjectionPlan::describe(fields[2], skip);
       if (call.unsupported.empty()) return call;
     } catch (const std::exception&) {

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._utils.capture import is_capturing
 from .._utils.upload import upload_values
 
 
@@ -17,7 +18,7 @@ class CapTable(list[float]):
 
     def assign(self, values: list[float]) -> None:
         """Queues the copy, and does not wait for the device."""
-        if self.tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing(self.tensor.device):
             raise RuntimeError(
                 "caps cannot be set while a CUDA graph is captured: project once before the "
                 "capture, and assign max_norm between replays"

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._C import MAX_ITERATIONS
+from .._utils.capture import refuse_capture
 from .lanczos_config import Estimates, LanczosConfig
 
 _MAX_RESTARTS = 200
@@ -32,6 +33,11 @@ def converge_norms(lanczos: Advance, vectors: Sequence[Tensor], for_gradient: bo
     with a residual below float32's resolution: about one start in a hundred does, at a gap of 1e-4.
     So two searches run from independent starts, and the second is used if its norm is larger.
     """
+    refuse_capture(
+        vectors[0].device,
+        "run an l2 norm to convergence",
+        "that synchronises. Capture a Constraint's projection instead",
+    )
     tolerance = 1e-11 if vectors[0].dtype == torch.float64 else 2e-6
     norms, unconverged = _run_search(
         lanczos, vectors, 0, lambda _, history: _has_converged(history, tolerance, for_gradient)

@@ -70,6 +70,8 @@ def uses_reference(device: torch.device) -> bool:
 def get_spectral_backend(device: torch.device, warn: bool = False) -> str:
     """As `get_backend`, for the l2 norms, whose GPU kernels are Triton's."""
     if device.type == "cuda" and not torch.version.hip:
+        if not _is_triton_enabled():
+            return REFERENCE
         reason = _get_triton_fallback_reason(device)
         if not reason:
             return "triton"
@@ -77,6 +79,13 @@ def get_spectral_backend(device: torch.device, warn: bool = False) -> str:
             warn_once(f"lipkern's l2 norms run in plain PyTorch, slowly: {reason}")
         return REFERENCE
     return REFERENCE if warn and uses_reference(device) else get_backend(device)
+
+
+def _is_triton_enabled() -> bool:
+    value = os.environ.get("LIPKERN_TRITON") or "1"
+    if value not in ("0", "1"):
+        raise ValueError(f"LIPKERN_TRITON must be 0 or 1, got {value!r}")
+    return value == "1"
 
 
 def _get_triton_fallback_reason(device: torch.device) -> str:

@@ -12,7 +12,7 @@ from .. import _C
 from .._core.geometry import DIAGONAL, METHODS, TWO_TO_INF, Geometries, Geometry, Norm
 from .._core.layout import get_compute_dtype
 from .._core.taps import get_tap_patterns
-from .._utils.upload import upload_table
+from .._utils.upload import Upload, acquire_uploads
 from .dispatch import uses_reference
 from .reference import lines as reference
 
@@ -61,15 +61,24 @@ def get_plan(geometries: Geometries, p: Norm, method: str = "rescale") -> LinePl
     )
 
 
-# Never evicted, since a captured CUDA graph may hold the address.
-@functools.cache
 def upload_patterns(
     geometry: Geometry, shape: tuple[int, ...], device: torch.device
 ) -> Tensor | None:
+    if (upload := _upload_patterns(geometry, shape, device)) is None:
+        return None
+    acquire_uploads(upload)
+    return upload.tables[0]
+
+
+# Never evicted, since plans use the tables again without acquiring them, also in a CUDA graph.
+@functools.cache
+def _upload_patterns(
+    geometry: Geometry, shape: tuple[int, ...], device: torch.device
+) -> Upload | None:
     if len(shape) != 2 + len(geometry.stride) or 0 in shape:
         return None
     table = get_tap_patterns(geometry, shape)
-    return None if table is None else upload_table(table.astype(np.int32), device)
+    return None if table is None else Upload([table.astype(np.int32)], device)
 
 
 def allocate_norms(weights: list[Tensor]) -> Tensor:

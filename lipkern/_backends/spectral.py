@@ -17,6 +17,7 @@ from .. import _C
 from .._core.geometry import Geometries
 from .._core.layout import find_owners, get_compute_dtype, require_writable
 from .._core.linear_operator import Operator, get_gather_table, get_operator
+from .._utils.capture import refuse_capture
 from .._utils.compat import increment_versions
 from . import dispatch
 from .caps import select_caps
@@ -75,6 +76,7 @@ class SpectralPlan:
             return estimates
         backend = dispatch.get_spectral_backend(weights[0].device, warn=True)
         if backend == dispatch.REFERENCE:
+            refuse_capture(weights[0].device, "track l2 norms without Triton", "that synchronises")
             with torch.no_grad():
                 if config.caps is None:
                     return reference.run_lanczos_(self.operators, weights, vectors, config)
@@ -148,6 +150,7 @@ def _copy_contiguous(weight: Tensor, config: LanczosConfig) -> Tensor:
     copy = _contiguous_copies.get(weight)
     description = weight.shape, weight.dtype, weight.device
     if copy is None or (copy.shape, copy.dtype, copy.device) != description:
+        refuse_capture(weight.device, "allocate a weight's contiguous copy")
         with torch.inference_mode(False):
             copy = _contiguous_copies[weight] = weight.new_empty(weight.shape)
     return copy.copy_(weight.detach())

@@ -1,9 +1,7 @@
 """One optimiser step on all parameters of all groups."""
 
-import dataclasses
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -74,13 +72,10 @@ def run_job(job: StepJob, grad_scale: Tensor | None, found_inf: Tensor | None) -
     grad = job.grad.detach().permute(order).contiguous().view(-1)
     needs_reference = job.has_wrapper() or uses_reference(param.device)
     if not needs_reference:
-        lr, sigma, scale, skip = _move_scalars(
-            [config.lr, config.sigma, grad_scale, found_inf], param
-        )
         needs_reference = bool(
             _C.step_tensors(
-                config.rule, [dataclasses.replace(config, lr=lr, sigma=sigma)], [1], [param],
-                [grad], [job.step], states, [job.index_in_optimizer], [job.offset], scale, skip,
+                config.rule, [config], [1], [param], [grad], [job.step], states,
+                [job.index_in_optimizer], [job.offset], grad_scale, found_inf,
             )
         )  # fmt: skip
     if needs_reference and (found_inf is None or not found_inf):
@@ -93,7 +88,3 @@ def run_job(job: StepJob, grad_scale: Tensor | None, found_inf: Tensor | None) -
         if not tensor.is_contiguous():
             tensor.copy_(result.view(tensor.shape))
     increment_versions([job.param])
-
-
-def _move_scalars(scalars: Sequence[float | Tensor | None], like: Tensor) -> list[Any]:
-    return [x.to(like.device) if isinstance(x, Tensor) else x for x in scalars]

@@ -21,6 +21,7 @@ from .._plan.layer_state import LayerState
 from .._plan.metrics import Metrics
 from .._plan.projection import AttachedProjection, Fusion, ProjectionPlan
 from .._projections.norms import compute_norms
+from .._utils.capture import refuse_capture
 from .._utils.compat import disable_dynamo, is_abstract
 from .attachment import attach_projection
 from .caps import Caps, MaxNorm, format_names
@@ -48,7 +49,7 @@ class Constraint(HasRanks):
         relative: Each cap is `max_norm` times the layer's present norm. A layer whose norm is 0 is
             left alone.
         example_input: For `p=2`, an input from which the convolutions' input sizes are found. A
-            tuple is passed as arguments and a mapping as keywords.
+            tuple is passed as arguments and a mapping as keywords. It follows the model's device.
         iterations: For `p=2`, the applications of AᵀA before a layer is first tested or clipped,
             and between two clippings.
         tolerance: For `p=2`, the fraction by which a true norm may exceed its cap after a step,
@@ -228,6 +229,8 @@ class Constraint(HasRanks):
         self._create_plan(replicas).run(skip, self._options)
 
     def _create_plan(self, replicas: Ranks | None) -> ProjectionPlan:
+        for device in {parameter.device for parameter in self._model.parameters()}:
+            refuse_capture(device, "plan the projection of a new or changed model")
         self._plan = None
         is_exhaustive = self._refresh().has_unlisted_tensors
         if replicas and self._references and self._states:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._C import MAX_BLOCK_ROWS
-from .._utils.upload import upload_table
+from .._utils.upload import Upload, acquire_uploads
 from .geometry import DIAGONAL, Axis, Geometry
 from .taps import combine_tables, get_source_pixels
 
@@ -121,8 +121,12 @@ def list_tap_sets(window: Window) -> list[list[int]]:
 
 
 @functools.lru_cache(maxsize=64)
-def get_window_tables(window: Window, device: torch.device) -> tuple[Tensor, Tensor]:
+def upload_window_tables(window: Window, device: torch.device) -> Upload:
     """The gather and the scatter table on a device."""
-    return upload_table(get_gather_table(window), device), upload_table(
-        get_scatter_table(window), device
-    )
+    return Upload([get_gather_table(window), get_scatter_table(window)], device)
+
+
+def get_window_tables(window: Window, device: torch.device) -> list[Tensor]:
+    """The tables of `upload_window_tables`, for the current stream."""
+    acquire_uploads(upload := upload_window_tables(window, device))
+    return upload.tables

@@ -42,16 +42,18 @@ class WeightSpec(NamedTuple):
     def get_parameter(self, module: nn.Module) -> Tensor:
         return _get_tensor(module, self.name)
 
-    def get_layer(self, module: nn.Module, parameter: Tensor | None = None) -> Layer:
-        """The map's view of the module's parameter, or of a `parameter` in its place."""
-        weight = self.get_parameter(module) if parameter is None else parameter
-        is_diagonal = self.geometry.kind == DIAGONAL
+    def view_weight(self, parameter: Tensor) -> Tensor:
+        weight = parameter
         if self.flattened:
-            weight = _flatten_axes(weight, 0 if is_diagonal else 1)
+            weight = _flatten_axes(weight, 0 if self.geometry.kind == DIAGONAL else 1)
         if self.transposed:
             weight = weight.T
-        if self.rows is not None:
-            weight = weight[slice(*self.rows)]
+        return weight if self.rows is None else weight[slice(*self.rows)]
+
+    def get_layer(self, module: nn.Module, parameter: Tensor | None = None) -> Layer:
+        """The map's view of the module's parameter, or of a `parameter` in its place."""
+        weight = self.view_weight(self.get_parameter(module) if parameter is None else parameter)
+        is_diagonal = self.geometry.kind == DIAGONAL
         if self.variance is not None:
             return Layer(weight, self.geometry, _get_tensor(module, self.variance))
         ones = torch.ones(weight.shape, device=weight.device) if is_diagonal else None

@@ -21,6 +21,7 @@ from .._utils.compat import is_abstract, is_tracing
 from .gathered import GatheredProjection
 from .layer_state import LayerState, stack_field
 from .metrics import MetricsReader, Records
+from .views import WeightViews
 
 
 class LineArguments(NamedTuple):
@@ -110,7 +111,8 @@ class ProjectionPlan:
     ) -> None:
         """Checks every batch, so that a bad layer is refused before any other is written.
 
-        It needs `set_caps` before it runs. If `is_exhaustive`, a change of any parameter ends it.
+        It needs `set_caps` before it runs. If `is_exhaustive`, it ends when any parameter changes
+        in more than its values and its address.
         """
         self.replicas = replicas
         active = [state for state in states if not is_abstract(state.get_parameter())]
@@ -134,6 +136,13 @@ class ProjectionPlan:
         if self._batches and not (replicas and self._batches[0].has_statistics):
             self._arguments = self._batches[0].create_line_arguments()
         self._native = _C.ProjectionPlan(KINDS, model, is_exhaustive)
+        self._views = WeightViews(
+            (batch.states, batch.projection.weights) for batch in self._batches
+        )
+
+    def _rebind_views(self, model: nn.Module) -> None:
+        if self._views.are_stale() and self._native.matches(model):
+            self._views.rebind()
 
     def set_caps(self, get_cap: Callable[[LayerState], float]) -> None:
         for batch in self._batches:
@@ -141,30 +150,44 @@ class ProjectionPlan:
                 batch.caps.assign(caps)
 
     def get_fusion(self, model: nn.Module) -> Fusion | None:
+        self._rebind_views(model)
         return self._arguments and Fusion(self._native, model, self._arguments)
 
     def run_if_current(
         self, model: nn.Module, skip: Tensor | None, options: TrackingOptions
     ) -> bool:
         """Projects, unless the model has changed since the plan was built."""
-        is_native = not is_tracing() and self._arguments is not None
-        if is_native and skip is not None:
-            skip = skip.to(self._batches[0].counts.device)
+        self._rebind_views(model)
+        arguments, skips = None if is_tracing() else self._arguments, self._copy_skip(skip)
         try:
-            ran_first = self._native.run(model, self._arguments if is_native else None, skip)
+            first_skip = skips.get(arguments.counts.device) if arguments and skips else None
+            ran_first = self._native.run(model, arguments, first_skip)
         except LayerError as error:
             error.relabel(self._batches[0].names)
             raise
         if ran_first is None:
             return False
-        self.run(skip, options, first=ran_first)
+        self._run_batches(self._batches[ran_first:], skips, options)
         return True
 
     def run(self, skip: Tensor | None, options: TrackingOptions, first: int = 0) -> None:
-        for batch in self._batches[first:]:
+        if batches := self._batches[first:]:
+            self._run_batches(batches, self._copy_skip(skip, first), options)
+
+    def _copy_skip(self, skip: Tensor | None, first: int = 0) -> dict[torch.device, Tensor]:
+        """One copy on each device of the batches from `first` on."""
+        if skip is None:
+            return {}
+        devices = {batch.counts.device for batch in self._batches[first:]}
+        return {device: skip.to(device) for device in devices}
+
+    def _run_batches(
+        self, batches: list[_Batch], skips: dict[torch.device, Tensor], options: TrackingOptions
+    ) -> None:
+        for batch in batches:
             if self.replicas and batch.has_statistics:  # Each rank's variances follow its own data.
                 batch.projection.variances = self.replicas.broadcast_tensors(batch.variances)
-            own_skip = None if skip is None else skip.to(batch.counts.device)
+            own_skip = skips.get(batch.counts.device)
             try:
                 with torch.no_grad():
                     norms = batch.projection.track(

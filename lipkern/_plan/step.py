@@ -13,6 +13,7 @@ from .._distributed.fsdp import refuse_fsdp1
 from .._distributed.shards import is_dtensor
 from .._distributed.step import localize_job
 from .._ops.step import run_jobs
+from .._utils.capture import refuse_capture
 from .._utils.compat import increment_versions, is_abstract, is_tracing
 from .optimizer_state import complete_state
 from .projection import Fusion
@@ -67,7 +68,8 @@ class StepPlan:
             if param.grad is None:
                 continue
             state, names = states.get(param, {}), config.list_state_names(param)
-            changes = complete_state(param, state, names)
+            if changes := complete_state(param, state, names):  # Each replay would reset them.
+                refuse_capture(param.device, "create or convert an optimiser's state")
             if state.get("step") is not None and any(state.get(name) is None for name in names):
                 config = config.get_initial_config()
             step, *buffers = (changes.get(name, state.get(name)) for name in ("step", *names))

@@ -14,6 +14,7 @@ from .._core.layout import get_compute_dtype, require_writable
 from .._core.linear_operator import Operator, get_operator
 from .._distributed.gathering import run_on_whole_weights
 from .._distributed.shards import has_dtensor
+from .._utils.capture import is_capturing
 from .._utils.compat import increment_versions
 from .base import Projection, TrackingState, register_projection
 
@@ -58,7 +59,7 @@ class SpectralProjection(Projection):
     ) -> Tensor:
         if self._plan is None and not has_dtensor(self.weights):
             return self.project(caps, counts, skip)  # A wrapper cannot share a plain vector.
-        if all(state["warm"] for state in states) or _is_capturing(counts.device):
+        if all(state["warm"] for state in states) or is_capturing(counts.device):
             return self._step(caps, counts, skip, states, options)
         norms = self.project(caps, counts, skip)
         for state in states if skip is None or not skip.item() else ():
@@ -106,10 +107,6 @@ def _can_cancel_taps(geometry: Geometry, shape: torch.Size) -> bool:
         return False
     pairs = zip(geometry.get_axes(shape), geometry.input_size, strict=True)
     return any(size < axis.extent + axis.stride - 1 for axis, size in pairs)
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @register_projection

@@ -5,6 +5,7 @@ The launches are the same at every call. The programs of a group that is done re
 
 import functools
 import math
+import traceback
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._core.linear_operator import Operator
-from ..._utils.upload import keep_alive, upload_table, upload_values
+from ..._utils.upload import Upload, acquire_uploads, upload_values
 from ..caps import upload_caps
 from ..lanczos_config import CONTINUE, TEST_OR_CLIP, Estimates, LanczosConfig, get_limits
 from . import clip_convolution, clip_matrix, depthwise, products, ritz, vectors, weights
@@ -26,15 +27,40 @@ _TRITON_DTYPES = {
     torch.float16: tl.float16,
 }
 _WARP_COUNTS = {"multiply_depthwise": 2, "fold_depthwise_gradient": 2, "subtract_block": 8}
+# These branch on a floating-point reduction. If a product is fused into a sum across lanes, each
+# lane rounds only the other's product, so lanes can differ by an ulp and take different branches.
+_UNFUSED_KERNELS = ("evaluate_search", "shrink_block")
 
 
 def get_compile_options(kernel: Any) -> dict[str, Any]:
     """Fused multiply-add is explicit because Triton's default for it depends on the version."""
-    return {"num_warps": _WARP_COUNTS.get(kernel.__name__, 4), "enable_fp_fusion": True}
+    name = kernel.__name__
+    return {
+        "num_warps": _WARP_COUNTS.get(name, 4),
+        "enable_fp_fusion": name not in _UNFUSED_KERNELS,
+    }
+
+
+def _compile_and_launch(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> Any:
+    """Returns the compiled kernel."""
+    try:
+        return kernel[grid](*arguments, **get_compile_options(kernel))
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if not any(
+            frame.f_globals.get("__name__") == "triton.runtime.build" for frame, _ in frames
+        ):
+            raise
+        raise RuntimeError(
+            "lipkern's l2 norms on a GPU use Triton, which needs a C compiler and Python's headers "
+            "for its first launch. Install them (on Debian, gcc and python3-dev) or set CC. Or set "
+            "LIPKERN_TRITON=0 to run the l2 norms in plain PyTorch, slowly. Triton's build failed "
+            f"with: {error}"
+        ) from error
 
 
 class _Tables(NamedTuple):
-    layers: Tensor
+    layers: Upload
     layout: Layout
 
 
@@ -48,7 +74,7 @@ def _upload_tables(
     layout = _get_layout(operators, writes_weights, device)
     rows = layout.rows.copy()
     rows[:, :4] = np.frombuffer(addresses, np.int64).reshape(-1, 4)
-    return _Tables(upload_table(rows, device), layout)
+    return _Tables(Upload([rows], device), layout)
 
 
 def run_lanczos_(
@@ -68,13 +94,14 @@ def run_lanczos_(
 class _Launcher:
     def __init__(
         self,
-        table: Tensor,
+        layers: Upload,
         layout: Layout,
         weight_dtype: torch.dtype,
         config: LanczosConfig,
         out: Estimates,
     ) -> None:
-        keep_alive(table, *layout.layer_indices, *layout.pixel_tables)
+        acquire_uploads(layers, *layout.uploads)
+        (table,) = layers.tables
         self.table, self.grids, self.config, self.out = table, layout.layer_indices, config, out
         self.workspace = out.norms.new_empty(
             layout.fixed_size + (config.max_iterations + 1) * layout.iteration_stride
@@ -97,7 +124,7 @@ class _Launcher:
         if compiled_kernel := self.compiled_kernels.get(key):
             compiled_kernel[grid](*arguments)
         else:
-            self.compiled_kernels[key] = kernel[grid](*arguments, **get_compile_options(kernel))
+            self.compiled_kernels[key] = _compile_and_launch(kernel, grid, arguments)
 
     def run_schedule(self) -> None:
         config, grids = self.config, self.grids

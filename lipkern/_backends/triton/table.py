@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._C import MAX_BLOCK_ROWS
-from ..._core.linear_operator import Operator, get_window_tables
-from ..._utils.upload import upload_table
+from ..._core.linear_operator import Operator, upload_window_tables
+from ..._utils.upload import Upload
 
 FIELD_COUNT = tl.constexpr(51)
 (
@@ -135,7 +135,8 @@ class Layout(NamedTuple):
 
     rows: np.ndarray
     layer_indices: Grids[Tensor]
-    pixel_tables: list[Tensor]
+    uploads: set[Upload]
+    """Those of `layer_indices`, and of the pixel tables whose addresses are in `rows`."""
     tile_pixels: int
     fixed_size: int
     iteration_stride: int
@@ -222,17 +223,17 @@ def compute_layout(
     operators: Sequence[Operator], writes_weights: bool, device: torch.device
 ) -> Layout:
     rows = np.zeros((len(operators), FIELD_COUNT.value), np.int64)
-    pixel_tables = []
+    uploads = set()
     for row, op in zip(rows, operators, strict=True):
         row[GROUPS.value : GATHER.value] = *op[:6], op.block_shape[1]
         if op.window:
-            gather, scatter = get_window_tables(op.window, device)
+            uploads.add(window_tables := upload_window_tables(op.window, device))
+            gather, scatter = window_tables.tables
             row[GATHER.value : SLOTS.value + 1] = (
                 gather.data_ptr(),
                 scatter.data_ptr(),
                 len(scatter),
             )
-            pixel_tables += [gather, scatter]
 
     tile_pixels = _select_tile_pixels(operators)
     layer_plans = [_plan_layer(op, tile_pixels, writes_weights) for op in operators]
@@ -246,5 +247,5 @@ def compute_layout(
     fixed_size = int(rows[0, BASIS.value])
     rows[:, ITERATION_STRIDE.value] = iteration_stride = int(region_sizes.sum()) - fixed_size
     layers = np.arange(len(operators), dtype=np.int32)
-    layer_indices = Grids(*(upload_table(layers.repeat(counts), device) for counts in programs.T))
-    return Layout(rows, layer_indices, pixel_tables, tile_pixels, fixed_size, iteration_stride)
+    uploads.add(grids := Upload([layers.repeat(counts) for counts in programs.T], device))
+    return Layout(rows, Grids(*grids.tables), uploads, tile_pixels, fixed_size, iteration_stride)
