@@ -20,7 +20,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], example_input: Any) -> Any
             return function(leaf)
         if isinstance(leaf, PackedSequence):  # Its batch_sizes must stay on the CPU.
             data = function(leaf.data)
-            return leaf.to(device=data.device)._replace(data=data)
+            return leaf.to(data.device)._replace(data=data)  # type: ignore[arg-type]
         if isinstance(leaf, Mapping):  # Such as a Hugging Face processor's BatchFeature.
             mapping = copy.copy(leaf) if isinstance(leaf, MutableMapping) else {}
             mapping.update(map_tensors(function, dict(leaf)))
