@@ -2,63 +2,45 @@
 
 import ctypes
 import functools
-import hashlib
-import os
-import shlex
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
-import pytest
 import torch
-from filelock import FileLock
+from native_build import CSRC, ROOT, build_binary
 
 from lipkern import _C
 
-ROOT = Path(__file__).resolve().parents[1]
-CSRC = ROOT / "csrc"
 EMULATOR = ROOT / "tests/backends/cuda/emulator"
-CACHE = ROOT / "build/emulator"
-COMPILER = shlex.split(os.environ.get("CXX", "c++"))
+
+# Forced inlining would triple the compile time.
+_COMMON_FLAGS = ["-Dalways_inline=", "-Wno-unknown-pragmas", "-fno-math-errno"]
+_COMMON_FLAGS += ["-fPIC", "-fvisibility=hidden"]
+# Binaries with the same sanitizer share the kernels' object files.
+_SANITIZER_FLAGS = {
+    # A misaligned access is a fault on a GPU, so it is one here.
+    "alignment": ["-O1", "-fsanitize-undefined-trap-on-error"],
+    "thread": ["-O1", "-g1"],
+    "address,undefined": ["-O0", "-g1", "-fno-sanitize-recover=all"],
+}
 
 
-def build_kernels(sources, flags, csrc=CSRC):
-    """Links the kernels in `csrc` with `sources`, unless the build is cached."""
-    if sys.platform != "linux" or not shutil.which(COMPILER[0]):
-        pytest.skip("running the CUDA kernels on the CPU needs Linux and a C++ compiler")
-    kernels, sources = sorted(csrc.glob("cuda/*.cu")), [EMULATOR / name for name in sources]
-    headers = sorted([*csrc.glob("common/*.h"), *csrc.glob("cuda/*.h")]) + [
-        EMULATOR / "cuda_runtime.h"
-    ]
-    command = [*COMPILER, "-std=c++20", "-pthread", "-Wall", "-Wextra", "-Wno-unknown-pragmas"]
-    digest = hashlib.sha256(repr(command + flags).encode())
-    for path in kernels + sources + headers:
-        digest.update(path.read_bytes())
+def build_kernels(emulator_sources, sanitizer, link_flags=(), replacements=()):
+    """Links the kernels with `emulator_sources`, and returns the binary's path.
 
-    CACHE.mkdir(parents=True, exist_ok=True)
-    target = CACHE / digest.hexdigest()[:16]
-    with FileLock(target.with_suffix(".lock")):
-        if not target.exists():
-            temporary_path = target.with_suffix(".draft")
-            command += [*flags, f"-I{EMULATOR}", f"-I{csrc}", "-xc++", *kernels, *sources]
-            subprocess.run([*command, "-o", temporary_path], check=True)
-            temporary_path.rename(target)
-    return target
+    Each file in `replacements` replaces the kernel source of the same name. It is linked first, so
+    that its inline functions take precedence.
+    """
+    replaced_names = {path.name for path in replacements}
+    kernels = [path for path in sorted(CSRC.glob("cuda/*.cu")) if path.name not in replaced_names]
+    sources = [*replacements, *kernels, *(EMULATOR / name for name in emulator_sources)]
+    flags = [*_COMMON_FLAGS, f"-fsanitize={sanitizer}", *_SANITIZER_FLAGS[sanitizer]]
+    return build_binary(sources, flags, link_flags, [EMULATOR])
 
 
 @functools.cache
 def _load_library(counts_traffic=False):
-    sources = ["fibers.cpp", "library.cpp"]
-    flags = ["-fno-math-errno", "-shared", "-fPIC", "-fvisibility=hidden"]
-    if counts_traffic:
-        sources += ["traffic.cpp"]
-        flags += ["-O1", "-fsanitize=thread", "-nodefaultlibs", "-Wl,--no-as-needed"]
-        flags += ["-lstdc++", "-lm", "-lc", "-lgcc_s"]
-    else:
-        # A misaligned access is a fault on a GPU, so it is one here.
-        flags += ["-O2", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-    library = ctypes.CDLL(str(build_kernels(sources, flags)))
+    sources, sanitizer = ["fibers.cpp", "library.cpp"], "alignment"
+    if counts_traffic:  # traffic.cpp replaces ThreadSanitizer's runtime.
+        sources, sanitizer = [*sources, "traffic.cpp"], "thread"
+    library = ctypes.CDLL(str(build_kernels(sources, sanitizer, ["-shared"])))
     library.emulated_kernels.restype = ctypes.c_void_p
     library.emulated_launches.restype = ctypes.c_int64
     return library

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from emulation import CSRC
+from native_build import CSRC
 
 pytestmark = pytest.mark.extended
 

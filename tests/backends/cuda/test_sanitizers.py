@@ -7,15 +7,16 @@ import subprocess
 
 import emulation
 import pytest
+from native_build import CSRC
 
 pytestmark = pytest.mark.extended
 
 ADDRESS, THREAD = "address,undefined", "thread"
 
 
-def run_driver(sanitizer, csrc=emulation.CSRC):
-    flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g1"]
-    command = [emulation.build_kernels(["threads.cpp", "driver.cpp"], flags, csrc)]
+def run_driver(sanitizer, replacements=()):
+    sources, link_flags = ["threads.cpp", "driver.cpp"], [f"-fsanitize={sanitizer}"]
+    command = [emulation.build_kernels(sources, sanitizer, link_flags, replacements)]
     # Older sanitizer runtimes cannot start under the address randomisation of newer kernels.
     if shutil.which("setarch") and subprocess.run(["setarch", "-R", "true"]).returncode == 0:
         command = ["setarch", "-R", *command]
@@ -47,10 +48,11 @@ def test_the_kernels_are_clean(sanitizer):
     ids=["missing barrier", "overrun"],
 )
 def test_a_planted_fault_is_caught(tmp_path, sanitizer, file, right, wrong, report):
-    csrc = shutil.copytree(emulation.CSRC, tmp_path / "csrc")
-    source = csrc / "cuda" / file
+    """Both faults are in the projection, so only project.cu is compiled again."""
+    directory = shutil.copytree(CSRC, tmp_path / "csrc") / "cuda"
+    source = directory / file
     assert right in source.read_text()
     source.write_text(source.read_text().replace(right, wrong, 1))
-    result = run_driver(sanitizer, csrc)
+    result = run_driver(sanitizer, [directory / "project.cu"])
     assert result.returncode != 0
     assert report in result.stderr
