@@ -205,7 +205,9 @@ def assert_layers_match(layers, device, dtype, layout=torch.clone, tolerance=1e-
 
     torch.manual_seed(0)
     oracle = apply_torchs(copy.deepcopy(Weights(layers))).double()
-    model = spectral_norm(Weights(layers)).to(device, dtype)
+    # torch initialises u and v with its own products, whose rounding depends on the thread count.
+    with use_threads(1):
+        model = spectral_norm(Weights(layers)).to(device, dtype)
     for name, param in model.named_parameters():
         if "original" in name:
             param.data = layout(randn(*param.shape, device=device, dtype=dtype))
