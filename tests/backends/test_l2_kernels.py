@@ -25,6 +25,12 @@ from lipkern._backends.lanczos_config import TrackingOptions, create_tracking_co
 from lipkern._backends.reference.tracking import track_layers_
 from lipkern._core.geometry import decode_geometries
 
+# A stored vector combines the Lanczos basis with coefficients of length 1, so it has length 1 while
+# that basis is orthonormal. Once the iterations exceed a group's rank, the next basis vectors are
+# normalised rounding errors, and can repeat the top singular vector. m copies give a length of up
+# to √m, which only weights the next step's start. This tolerance is just under √3 − 1.
+LOW_RANK_LENGTH_TOLERANCE = 0.7
+
 
 def assert_step_matches_reference(tracked):
     weights = [weight.cpu() for weight in tracked.weights]
@@ -36,10 +42,11 @@ def assert_step_matches_reference(tracked):
     expected = track_layers_(operators, weights, vectors, [], config).norms
     tolerance = 1e-10 if weights[0].dtype == torch.float64 else 2e-5
     torch.testing.assert_close(norms, expected, rtol=tolerance, atol=0)
-    for actual, vector in zip(tracked.vectors, vectors, strict=True):
-        # A group of lower rank than the iterations ends on rounding noise, which alters lengths.
+    for actual, vector, operator in zip(tracked.vectors, vectors, operators, strict=True):
         assert (normalize(actual.cpu()) - normalize(vector)).norm(dim=1).max() < 20 * tolerance
-        torch.testing.assert_close(actual.cpu().norm(dim=1), vector.norm(dim=1), rtol=0.7, atol=0)
+        max_rank = min(operator.rows * operator.outputs, operator.channels * operator.inputs)
+        rtol = 20 * tolerance if max_rank > config.max_iterations else LOW_RANK_LENGTH_TOLERANCE
+        torch.testing.assert_close(actual.cpu().norm(dim=1), vector.norm(dim=1), rtol=rtol, atol=0)
 
 
 @every_path

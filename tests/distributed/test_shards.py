@@ -164,7 +164,7 @@ def test_blocks_transposes_and_gains_on_shards_follow_one_process(world, p, meth
     tolerance = 0.02 if p == 2 else 1e-5
     assert_shards_close(sharded.parameters(), model.parameters(), tolerance, tolerance)
     assert metrics[1][1] == pytest.approx(metrics[0][1], rel=tolerance)
-    assert metrics[1][0] == pytest.approx(metrics[0][0], rel=tolerance, abs=0.34 * (p == 2))
+    assert metrics[1][0] == pytest.approx(metrics[0][0], rel=tolerance)
 
 
 @parametrize_world(TWO)
