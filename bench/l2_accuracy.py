@@ -1,9 +1,9 @@
-"""Compares ways to keep a classifier 1-Lipschitz in ℓ2, by accuracy and training time.
+"""Compares techniques that keep a classifier 1-Lipschitz in ℓ2, by accuracy and training time.
 
-    python bench/l2_accuracy.py [--networks 64 256 1024 cnn] [--ways ...] [--seeds 3]
+    python bench/l2_accuracy.py [--networks 64 256 1024 cnn] [--techniques ...] [--seeds 3]
 
 A number is the width of an MLP, certified at radius 0.5. The CNN sees images pooled to 14 × 14, and
-is certified at 0.25. The way "deel-torchlip" needs that package.
+is certified at 0.25. The technique "deel-torchlip" needs that package.
 """
 
 import argparse
@@ -29,7 +29,7 @@ import certified_task as task
 from image_data import Split
 
 METHODS = ("nearest", "rescale")
-WAYS = (*METHODS, "eigh", "spectral_norm", "deel-torchlip")
+TECHNIQUES = (*METHODS, "eigh", "spectral_norm", "deel-torchlip")
 LOSS = task.MarginLoss(scale=4, margin=0.5)
 
 
@@ -40,40 +40,42 @@ def build_cnn() -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
 
 
-def get_linear_factory(way: str) -> Callable[[int, int], nn.Module]:
-    if way == "deel-torchlip":
+def get_linear_factory(technique: str) -> Callable[[int, int], nn.Module]:
+    if technique == "deel-torchlip":
         from deel.torchlip import SpectralLinear
 
         return SpectralLinear
-    if way == "spectral_norm":
+    if technique == "spectral_norm":
         return lambda *sizes: nn.utils.parametrizations.spectral_norm(nn.Linear(*sizes))
     return nn.Linear
 
 
-def make_projection(model: nn.Module, way: str, example: Tensor) -> Callable[[], None]:
+def make_projection(model: nn.Module, technique: str, example: Tensor) -> Callable[[], None]:
     """Also brings the model within its caps."""
-    if way not in (*METHODS, "eigh"):
+    if technique not in (*METHODS, "eigh"):
         return lambda: None
-    method = way if way in METHODS else "nearest"
+    method = technique if technique in METHODS else "nearest"
     constraint = lipkern.Constraint(model, 1.0, p=2, method=method, example_input=example)
     constraint.project()
-    if way in METHODS:
+    if technique in METHODS:
         return constraint.project
     weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-    return make_torch_clipping(weights, [1.0] * len(weights), way)
+    return make_torch_clipping(weights, [1.0] * len(weights), technique)
 
 
 def run_task(
-    network: str, way: str, splits: list[Split], steps: int, seed: int
+    network: str, technique: str, splits: list[Split], steps: int, seed: int
 ) -> tuple[Tensor, float, float]:
     """The test set's radii, and the seconds of the whole training and of its projections."""
     torch.manual_seed(seed)
     training, test = splits
     example, start, durations = training.images[:1], time.perf_counter(), []
     model = (
-        build_cnn() if network == "cnn" else task.build_mlp(int(network), get_linear_factory(way))
+        build_cnn()
+        if network == "cnn"
+        else task.build_mlp(int(network), get_linear_factory(technique))
     )
-    project = make_projection(model, way, example)
+    project = make_projection(model, technique, example)
 
     def time_projection(*_: Any) -> None:
         durations.append(-time.perf_counter())
@@ -82,7 +84,7 @@ def run_task(
 
     optimizer = (
         lipkern.optim.LangevinAdam(model.parameters(), sigma=0)
-        if way in METHODS
+        if technique in METHODS
         else torch.optim.Adam(model.parameters(), fused=True)
     )
     optimizer.register_step_post_hook(time_projection)
@@ -95,8 +97,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--networks", nargs="+", choices=("64", "256", "1024", "cnn"), default=["64", "256", "cnn"])
-    add("--ways", nargs="+", choices=WAYS, default=WAYS[:-1], help="the CNN has lipkern's only")
-    add("--seeds", type=int, default=3, help="runs of each way")
+    add(
+        "--techniques",
+        nargs="+",
+        choices=TECHNIQUES,
+        default=TECHNIQUES[:-1],
+        help="the CNN has lipkern's only",
+    )
+    add("--seeds", type=int, default=3, help="runs of each technique")
     add("--steps", type=int, default=1000)
     add("--data", type=Path, help="a directory with Fashion-MNIST's idx files")
     args = parser.parse_args()
@@ -108,15 +116,22 @@ def main() -> None:
         parser.error(str(error))
 
     pooled, rows = [Split(F.avg_pool2d(x, 2), y) for x, y in splits], []
-    cases = [(n, way) for n in args.networks for way in args.ways if n != "cnn" or way in METHODS]
-    for network, way in tqdm(cases, leave=False, disable=None):
-        run_task("64", way, splits, 1, 0)  # Keeps lazy imports out of the timings.
-        run = functools.partial(run_task, network, way, pooled if network == "cnn" else splits)
+    cases = [
+        (n, technique)
+        for n in args.networks
+        for technique in args.techniques
+        if n != "cnn" or technique in METHODS
+    ]
+    for network, technique in tqdm(cases, leave=False, disable=None):
+        run_task("64", technique, splits, 1, 0)  # Keeps lazy imports out of the timings.
+        run = functools.partial(
+            run_task, network, technique, pooled if network == "cnn" else splits
+        )
         radii, *seconds = zip(*(run(args.steps, seed) for seed in range(args.seeds)), strict=True)
         thresholds = 0, 0.25 if network == "cnn" else 0.5
         accuracies = [task.format_accuracy(torch.stack(radii), r) for r in thresholds]
-        rows.append([network, way, *accuracies, *(sum(s) / args.seeds for s in seconds)])
-    header = ["Network", "Way", "Clean, %", "Certified, %", "Training, s", "Projection, s"]
+        rows.append([network, technique, *accuracies, *(sum(s) / args.seeds for s in seconds)])
+    header = ["Network", "Technique", "Clean, %", "Certified, %", "Training, s", "Projection, s"]
     print(tabulate(rows, header, "github", floatfmt=".1f"))
 
 

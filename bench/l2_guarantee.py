@@ -48,7 +48,7 @@ class Result(NamedTuple):
     """True norms over the cap."""
 
     largest: float
-    landings: list[float]
+    projected_norms: list[float]
     """Of the layers that a projection has just changed."""
     idle_loss: float
     """The most that the idle steps took off a norm, not counting any excess over the cap."""
@@ -140,7 +140,7 @@ def run_case(case: Case, steps: int, device: torch.device, **options: Any) -> Re
     def compute_ratios() -> Tensor:
         return torch.tensor([compute_true_norm(*item) / case.cap for item in shapes.items()])
 
-    largest, landings = 0.0, []
+    largest, projected_norms = 0.0, []
     for index, batch in enumerate(torch.randint(len(labels), (steps, 32))):
         model.zero_grad()
         F.cross_entropy(8 * model(images[batch]), labels[batch]).backward()
@@ -154,10 +154,10 @@ def run_case(case: Case, steps: int, device: torch.device, **options: Any) -> Re
         ratios = compute_ratios()
         is_changed = [not x.equal(layer.weight) for x, layer in zip(before, shapes, strict=True)]
         largest = max(largest, ratios.max().item())
-        landings += ratios[torch.tensor(is_changed)].tolist()
+        projected_norms += ratios[torch.tensor(is_changed)].tolist()
     for _ in range(IDLE_STEPS):
         constraint.project()
-    return Result(largest, landings, (ratios.clamp(max=1) - compute_ratios()).max().item())
+    return Result(largest, projected_norms, (ratios.clamp(max=1) - compute_ratios()).max().item())
 
 
 def main() -> None:
@@ -176,10 +176,10 @@ def main() -> None:
         if not result.largest <= 1 + args.tolerance:
             tqdm.write(f"{result.largest:.4f} times the cap in {case}")
     rows = []
-    for key, own in results.items():
-        landings = torch.tensor([ratio for result in own for ratio in result.landings])
-        largest, _, idle_loss = map(max, zip(*own, strict=True))
-        rows.append([*key, len(landings), largest, landings.median(), landings.min(), idle_loss])
+    for key, case_results in results.items():
+        norms = torch.tensor([x for result in case_results for x in result.projected_norms])
+        largest, _, idle_loss = map(max, zip(*case_results, strict=True))
+        rows.append([*key, len(norms), largest, norms.median(), norms.min(), idle_loss])
     header = ["Method", "Network", "Projections", "Largest", "Median", "Lowest", "Idle loss"]
     print(tabulate(rows, header, "github", floatfmt=".4f"))
 

@@ -86,25 +86,37 @@ def assert_implementations_match_oracle(workload, implementations):
             assert (actual - target).abs().max() <= 2e-5 * target.abs().max(), implementation
 
 
+def mark_compiled(names):
+    return [pytest.param(x, marks=() if is_eager(x) else pytest.mark.extended) for x in names]
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("p", [1, math.inf, UNIT_NORM], ids=str)
-def test_projections_match_the_oracle(trace_only, p, method, channels_last):
+def test_projections_match_the_oracle(p, method, channels_last):
     workload = make_workload(p, method, channels_last=channels_last)
-    implementations = [
-        implementation
-        for implementation in list_projection_implementations(workload)
-        if is_eager(implementation) or not channels_last
-    ]
-    assert_implementations_match_oracle(workload, implementations)
+    names = list_projection_implementations(workload)
+    assert_implementations_match_oracle(workload, filter(is_eager, names))
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("p", [1, math.inf, UNIT_NORM], ids=str)
+def test_traced_projections_match_the_oracle(trace_only, p, method):
+    workload = make_workload(p, method)
+    names = list_projection_implementations(workload)
+    assert_implementations_match_oracle(workload, itertools.filterfalse(is_eager, names))
+
+
+@pytest.mark.extended
 def test_generated_code_matches_the_oracle():
     torch.compiler.reset()
     assert_implementations_match_oracle(make_workload(), ["fixed/compiled"])
 
 
-@pytest.mark.parametrize("implementation", ["power/loop", "power/compiled", "power/graph"])
+@pytest.mark.parametrize(
+    "implementation", mark_compiled(["power/loop", "power/compiled", "power/graph"])
+)
 def test_power_iteration_reaches_the_caps(trace_only, implementation):
     workload = make_workload(2)
     reset, project = (
@@ -145,7 +157,7 @@ def test_every_line_exceeds_its_cap_and_needs_several_iterations(p):
     assert 3 <= workload.threshold_iterations <= 6
 
 
-@pytest.mark.parametrize("implementation", STEP_IMPLEMENTATIONS)
+@pytest.mark.parametrize("implementation", mark_compiled(STEP_IMPLEMENTATIONS))
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_steps_have_lipkerns_update_and_noise(trace_only, name, implementation):
     # Adadelta's baseline reads acc_delta after its update, which matters only in the first steps.

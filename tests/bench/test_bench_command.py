@@ -29,6 +29,7 @@ class Sequence(nn.Module):
         return self.head(self.block(self.lstm(self.embed(tokens))[0]))
 
 
+@pytest.mark.extended
 def test_it_measures_attention_recurrent_and_transposed_layers(monkeypatch):
     def time_calls(calls, *_, **__):
         return {name: (call(), 1.0)[1] for name, call in calls.items()}

@@ -19,6 +19,7 @@ def script(monkeypatch):
     return importlib.import_module("certified_libraries")
 
 
+@pytest.mark.extended
 def test_tuning_never_sees_the_test_set(script, monkeypatch, tmp_path, capsys):
     for name in ("deel.torchlip", "monotonicnetworks", "sklearn"):
         pytest.importorskip(name)
