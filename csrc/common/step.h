@@ -1,6 +1,7 @@
 // The descriptors of an optimiser step, and the part of the update that all rules share.
 #pragma once
 
+#include <new>
 #include <vector>
 
 #include "samplers.h"
@@ -8,13 +9,21 @@
 
 namespace lipkern {
 
+// Calls f(rule, index) for each rule until it returns true. False if it never does.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class F>
+LK_INLINE bool find_rule(F&& f) {
+  return f(Adam{}, 0) || f(RMSprop{}, 1) || f(Adadelta{}, 2) || f(SGD{}, 3) || f(SGLD{}, 4) ||
+         f(SGHMC{}, 5);
+}
+
 // Calls `f` with the rule of this name. False if there is none.
 template <class F>
 bool with_rule(const char* name, F&& f) {
-  const auto call_match = [&](auto... rules) {
-    return ((strcmp(name, rules.kName) == 0 && (f(rules), true)) || ...);
-  };
-  return call_match(Adam{}, RMSprop{}, Adadelta{}, SGD{}, SGLD{}, SGHMC{});
+  return find_rule(
+      [&](auto rule, int) { return strcmp(name, rule.kName) == 0 && (f(rule), true); });
 }
 
 // The options of one parameter group.
@@ -89,6 +98,22 @@ struct Coefficients {
       if (rule.is_constant(slot)) return false;
     }
     return rule.uses_slot(slot);
+  }
+};
+
+// Holds any rule's Coefficients, so that a traversal is compiled once for all rules.
+template <class S>
+struct AnyCoefficients {
+  alignas(S) char bytes[18 * sizeof(S) + sizeof(NoiseStream) + sizeof(Dither)];
+
+  template <class Rule>
+  LK_INLINE void set(const Coefficients<Rule, S>& coefficients) {
+    static_assert(sizeof coefficients <= sizeof bytes);
+    new (bytes) Coefficients<Rule, S>(coefficients);
+  }
+  template <class Rule>
+  LK_INLINE const Coefficients<Rule, S>& get() const {
+    return *reinterpret_cast<const Coefficients<Rule, S>*>(bytes);
   }
 };
 

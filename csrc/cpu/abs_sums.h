@@ -95,10 +95,11 @@ struct Rows {
 // One core reads memory 50% faster in eight long streams as in one.
 constexpr int kStreams = 8;
 
-// Each stream reads its own range of rows, and the last ones may repeat rows. Calls
-// consume(stream, sums) with the sums of that stream's row and the next streams'.
-template <class T, class Consume>
-LK_INLINE void sum_rows(const Rows<T> rows, Consume consume) {
+// Returns the largest row sum. Each stream reads its own range of rows, and the last ones may
+// repeat rows. Unless it is null, `last_sums` gets the sum of each stream's last row.
+template <class T>
+LK_SINGLE_INSTANCE double find_largest_row(const Rows<T> rows, double* last_sums = nullptr) {
+  Largest largest;
   constexpr int lanes = kLanes<Compute<T>>;
   const int64_t whole = (rows.width - 1) / (8 * lanes) * (8 * lanes);
   const int few = int((rows.width - whole - 1) / lanes);
@@ -125,18 +126,16 @@ LK_INLINE void sum_rows(const Rows<T> rows, Consume consume) {
         sums[r] += fold_to_doubles(add_few(magnitude(tail(rest.first + few * lanes)), rest, few));
       }
       LK_UNROLL
-      for (int r = 0; r < kStreams; r += kLanes<double>) consume(r, add_across(sums + r));
+      for (int r = 0; r < kStreams; r += kLanes<double>) {
+        const Doubles row_sums = add_across(sums + r);
+        largest.add(row_sums);
+        if (last_sums) store(last_sums + r, row_sums);
+      }
     }
   };
-  if (rows.width <= lanes) return iterate(0, 0);
-  if (rows.width <= 2 * lanes) return iterate(0, 1);
-  iterate(whole, few);
-}
-
-template <class T>
-double find_largest_row(const Rows<T>& rows) {
-  Largest largest;
-  sum_rows(rows, [&](int, Doubles sums) { largest.add(sums); });
+  rows.width <= lanes       ? iterate(0, 0)
+  : rows.width <= 2 * lanes ? iterate(0, 1)
+                            : iterate(whole, few);
   return largest.get();
 }
 
@@ -159,7 +158,7 @@ LK_INLINE void accumulate(double* sums, V v, bool first) {
 
 // Writes the sum of each column, and then zeros up to a whole vector of the weight's.
 template <class T>
-void sum_columns(const Rows<T> rows, double* sums) {
+LK_SINGLE_INSTANCE void sum_columns(const Rows<T> rows, double* sums) {
   using V = Vector<Compute<T>>;
   constexpr int lanes = kLanes<Compute<T>>;
   const int64_t whole = rows.width - rows.width % lanes;

@@ -13,7 +13,13 @@ class Buffer {
  public:
   // Drops the contents. Never shrinks, so one buffer serves layer after layer without page faults.
   S* reserve(int64_t count) {
-    if (count <= capacity_) return data_;
+    if (count > capacity_) allocate(count);
+    return data_;
+  }
+  S* data() const { return data_; }
+
+ private:
+  __attribute__((noinline)) void allocate(int64_t count) {
     // A large buffer is newly mapped, and faults on small pages take a quarter of the time.
     constexpr size_t huge_page = 1 << 21;
     const size_t bytes = count * sizeof(S), alignment = bytes < huge_page ? 64 : huge_page;
@@ -24,11 +30,8 @@ class Buffer {
 #ifdef MADV_HUGEPAGE
     if (bytes >= huge_page) madvise(data_, bytes / huge_page * huge_page, MADV_HUGEPAGE);
 #endif
-    return data_;
   }
-  S* data() const { return data_; }
 
- private:
   std::unique_ptr<char[]> memory_;
   S* data_ = nullptr;
   int64_t capacity_ = -1;

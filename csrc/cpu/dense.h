@@ -94,26 +94,28 @@ class Dense {
     }
   }
 
-  __attribute__((noinline)) void add_rows(int64_t row_begin, int64_t row_end, const S* x, S* z,
-                                          S unscale) const {
+  void add_rows(int64_t row_begin, int64_t row_end, const S* x, S* z, S unscale) const {
     const Tail<T> last = get_tail();
     const int64_t width = w_.width, quarter = (row_end - row_begin) / 4;
     const T* const first = w_.data + row_begin * width;
     std::fill_n(z, get_padded_width(), S{0});
     // Each row of a RowBlock traverses a quarter of the range, giving four sequential streams.
-    const auto process_blocks = [&](RowBlock update_block, int64_t count,
-                                    S factor) __attribute__((always_inline)) {
-      Vector4 products, y = {};
-      process_columns<true, false>(update_block, x, products, update_block, y, z, 0, width, last);
-      for (; y = products * unscale * factor, --count > 0; update_block.first += width) {
-        process_columns<true, true>({update_block.first + width, update_block.stride}, x, products,
-                                    update_block, y, z, 0, width, last);
-      }
-      process_columns<false, true>(update_block, x, products, update_block, y, z, 0, width, last);
-    };
-    if (quarter) process_blocks({first, quarter * width}, quarter, unscale);
+    if (quarter) add_blocks({first, quarter * width}, quarter, x, z, unscale, unscale, last);
     if (const int64_t remainder = (row_end - row_begin) % 4)
-      process_blocks({first + 4 * quarter * width, 0}, remainder, unscale / 4);
+      add_blocks({first + 4 * quarter * width, 0}, remainder, x, z, unscale, unscale / 4, last);
+  }
+
+  // Adds `count` RowBlocks, each a row after the one before.
+  LK_SINGLE_INSTANCE void add_blocks(RowBlock update_block, int64_t count, const S* x, S* z,
+                                     S unscale, S factor, const Tail<T> last) const {
+    const int64_t width = w_.width;
+    Vector4 products, y = {};
+    process_columns<true, false>(update_block, x, products, update_block, y, z, 0, width, last);
+    for (; y = products * unscale * factor, --count > 0; update_block.first += width) {
+      process_columns<true, true>({update_block.first + width, update_block.stride}, x, products,
+                                  update_block, y, z, 0, width, last);
+    }
+    process_columns<false, true>(update_block, x, products, update_block, y, z, 0, width, last);
   }
 
   // With few and long rows, it is x and z that should stay in cache.

@@ -16,7 +16,7 @@ class Depthwise {
 
  public:
   // False if strides or dilations leave most positions empty. A layer's groups share its tables.
-  bool bind(const Operator& op) {
+  LK_SINGLE_INSTANCE bool bind(const Operator& op) {
     if (&op == op_) return true;
     double position_count = 1;
     for (const Axis& axis : op.axes) position_count *= double(axis.span());
@@ -47,7 +47,7 @@ class Depthwise {
     return true;
   }
 
-  void apply(const S* weights, const S* x, S* z) {
+  LK_SINGLE_INSTANCE void apply(const S* weights, const S* x, S* z) {
     S *const padded = planes_.data(), *const y = padded + position_count_ + offsets_.back();
     S* const result = y + position_count_;
     for (const Run& run : runs_) copy(padded + run.position, x + run.pixel, run.count);

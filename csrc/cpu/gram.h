@@ -67,7 +67,7 @@ class Gram {
   }
 
   // A row of the weight as [tap][channel], with taps `pitch` apart.
-  void read_row(int64_t row, S* to, int64_t pitch) const {
+  LK_SINGLE_INSTANCE void read_row(int64_t row, S* to, int64_t pitch) const {
     const int64_t channels = op_.channels, taps = op_.taps;
     const T* from = weight_ + row * width_;
     for (int64_t tap = 0; tap < taps; ++tap, to += pitch) {

@@ -22,7 +22,7 @@ LK_INLINE double sum_terms(int64_t count, F term) {
 }
 
 template <class S>
-void transpose(const S* from, int64_t rows, int64_t columns, S* to) {
+LK_SINGLE_INSTANCE void transpose(const S* from, int64_t rows, int64_t columns, S* to) {
   if (rows == 1 || columns == 1) return void(std::copy_n(from, rows * columns, to));
   for (int64_t top = 0; top < rows; top += 8) {
     for (int64_t left = 0; left < columns; left += 8) {
@@ -36,7 +36,8 @@ void transpose(const S* from, int64_t rows, int64_t columns, S* to) {
 
 // As `perturb` of the reference, for the vector that starts at element `first` of its tensor.
 template <class S>
-void perturb(const S* from, int64_t size, int64_t first, double length, uint32_t key, S* to) {
+LK_SINGLE_INSTANCE void perturb(const S* from, int64_t size, int64_t first, double length,
+                                uint32_t key, S* to) {
   const S amplitude = S(length * std::sqrt(3. / size));
   for (int64_t i = 0; i < size; ++i) {
     const int32_t bits = int32_t(scramble(uint32_t(first + i), key, key) >> 8);
@@ -60,7 +61,8 @@ struct Group {
   }
 
   // A change to a 16-bit weight is often below its spacing, so it rounds stochastically.
-  void subtract(int64_t first, int64_t count, const S* values, S factor, uint32_t key) const {
+  LK_SINGLE_INSTANCE void subtract(int64_t first, int64_t count, const S* values, S factor,
+                                   uint32_t key) const {
     const int64_t offset = get_offset(0) + first;
     T* const weight = static_cast<T*>(op.weight) + offset;
     key ^= 0x55555555u;

@@ -100,7 +100,7 @@ constexpr int64_t kPiece = 1 << 12;
 
 template <class S, class At>
 LK_INLINE Totals<S> sum_piece(At at, int64_t first, int64_t last, Pass pass,
-                              const Threshold<Vector<S>>& threshold) {
+                              const Threshold<Vector<S>> threshold) {
   Totals<S> totals;
   if (pass == Pass::high) {
     totals.template add_terms<Pass::high>(at, first, last, threshold);
@@ -117,13 +117,21 @@ LK_INLINE Totals<S> sum_piece(At at, int64_t first, int64_t last, Pass pass,
   return totals;
 }
 
-template <class S, class At>
-__attribute__((noinline)) Totals<S> sum_pieces(At at, int64_t count, Pass pass,
-                                               const Threshold<Vector<S>>& threshold, int threads) {
+// Consecutive vectors.
+template <class T>
+struct Contiguous {
+  const T* first;
+
+  LK_INLINE auto operator()(int64_t i) const { return load(first + i * kLanes<Compute<T>>); }
+};
+
+template <class S>
+LK_SINGLE_INSTANCE Totals<S> add_pieces(int threads, int64_t count,
+                                        FunctionRef<Totals<S>(int64_t, int64_t)> sum_range) {
   std::vector<Totals<S>> pieces(ceil_div(count, kPiece));
   parallel_runs(threads, int64_t(pieces.size()), [&](int, int64_t first, int64_t last) {
     for (int64_t i = first; i < last; ++i) {
-      pieces[i] = sum_piece<S>(at, i * kPiece, min_int64(count, (i + 1) * kPiece), pass, threshold);
+      pieces[i] = sum_range(i * kPiece, min_int64(count, (i + 1) * kPiece));
     }
   });
   Totals<S> totals;
@@ -131,11 +139,14 @@ __attribute__((noinline)) Totals<S> sum_pieces(At at, int64_t count, Pass pass,
   return totals;
 }
 
+// As sum_piece, for any number of vectors.
 template <class S, class At>
-LK_INLINE Totals<S> sum_vectors(At at, int64_t count, Pass pass,
-                                const Threshold<Vector<S>>& threshold, int threads) {
-  if (count > kPiece) return sum_pieces<S>(at, count, pass, threshold, threads);
-  return sum_piece<S>(at, 0, count, pass, threshold);
+LK_SINGLE_INSTANCE Totals<S> sum_vectors(const At& at, int64_t first, int64_t last, Pass pass,
+                                         const Threshold<Vector<S>>& threshold, int threads) {
+  if (last - first <= kPiece) return sum_piece<S>(at, first, last, pass, threshold);
+  return add_pieces<S>(threads, last - first, [&](int64_t begin, int64_t end) {
+    return sum_vectors<S>(at, first + begin, first + end, pass, threshold, 1);
+  });
 }
 
 // sign(w) max(|w| - threshold, 0) factor.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <numeric>
 
 #include "abs_sums.h"
 #include "buffer.h"
@@ -55,32 +54,25 @@ struct Update {
   }
 };
 
-// The largest f(begin, end) over each thread's run of [0, count).
-template <class F>
-double find_largest(int threads, int64_t count, F f) {
-  if (threads == 1) return f(0, count);
-  std::vector<double> each(threads);
-  parallel_runs(threads, count,
-                [&](int thread, int64_t begin, int64_t end) { each[thread] = f(begin, end); });
-  return std::accumulate(each.begin(), each.end(), 0., max_propagate_nan);
+// Converts `count` elements from `first`, and pads them with a vector of the first.
+LK_SINGLE_INSTANCE inline void copy_as_doubles(double* to, const void* data, Dtype dtype,
+                                               int64_t first, int64_t count) {
+  with_storage(dtype, [=](auto type) {
+    const auto* from = static_cast<const decltype(type)*>(data) + first;
+    for (int64_t i = 0; i < count; ++i) to[i] = load_value(from[i]);
+  });
+  std::fill_n(to + count, kLanes<double>, to[0]);
 }
 
 // Calls f(first, count, gains) with a diagonal layer's absolute gains, a vector at a time.
 template <class F>
 void visit_gains(const Layer& layer, F f) {
   constexpr int64_t chunk = 256;
-  const auto fill = [](double* to, const void* data, Dtype dtype, int64_t first, int64_t count) {
-    with_storage(dtype, [=](auto type) {
-      const auto* from = static_cast<const decltype(type)*>(data) + first;
-      for (int64_t i = 0; i < count; ++i) to[i] = load_value(from[i]);
-    });
-    std::fill_n(to + count, kLanes<double>, to[0]);
-  };
   for (int64_t first = 0; first < layer.rows; first += chunk) {
     const int64_t count = min_int64(chunk, layer.rows - first);
     double weights[chunk + kLanes<double>], variances[chunk + kLanes<double>];
-    fill(weights, layer.weight, layer.dtype, first, count);
-    fill(variances, layer.extra, layer.extra_dtype, first, count);
+    copy_as_doubles(weights, layer.weight, layer.dtype, first, count);
+    copy_as_doubles(variances, layer.extra, layer.extra_dtype, first, count);
     for (int64_t i = 0; i < count; i += kLanes<double>) {
       const Doubles gains = compute_diagonal_gain(layer, load(weights + i), load(variances + i));
       f(first + i, min_int64(kLanes<double>, count - i), magnitude(gains));
@@ -113,10 +105,10 @@ double measure_rows(const Layer& layer, int threads, const Update& update) {
       Rows<T> part{weight + i / batches * width + at * piece, min_int64(kStreams, pieces - at),
                    piece, piece, end};
       if (at == pieces) part.width = width % piece, part.count = part.width != 0;
-      sum_rows(part, [&](int stream, Doubles sums) {
-        for (int r = 0; r < min_int64(kLanes<double>, part.count - stream); ++r)
-          partials[i] += sums[r];
-      });
+      if (part.count == 0) continue;
+      double sums[kStreams];
+      find_largest_row(part, sums);
+      for (int r = 0; r < part.count; ++r) partials[i] += sums[r];
     }
   });
   return find_largest_row<double>({partials.data(), rows, batches, batches, &partials.back() + 1});

@@ -147,12 +147,12 @@ class ColumnProjector {
   LK_INLINE Totals<S> sum_panel(const Panel& panel, Pass pass) const {
     if (panel.count == 0) return {};
     if (packed_) {
-      const auto at = [from = panel.packed](int64_t row) { return load(from + row * lanes); };
-      return sum_vectors<S>(at, layer_.rows, pass, panel.threshold, threads_);
+      return sum_vectors<S>(Contiguous<S>{panel.packed}, 0, layer_.rows, pass, panel.threshold,
+                            threads_);
     }
     const auto at = [tail = Tail<T>(panel.count, end_), from = weight_ + panel.offset,
                      pitch = layer_.width()](int64_t row) { return tail(from + row * pitch); };
-    return sum_vectors<S>(at, layer_.rows, pass, panel.threshold, threads_);
+    return sum_vectors<S>(at, 0, layer_.rows, pass, panel.threshold, threads_);
   }
 
   // Calls f(panel, lane, tap, channel) for each column of a bundle.

@@ -56,14 +56,15 @@ class RowProjector {
                       : split.low[0] == 0 ? Pass::high
                                           : Pass::high_and_low;
     const int64_t whole = width_ / lanes;
-    const auto at = [=](int64_t i) { return load(row + i * lanes); };
+    const Contiguous<T> at{row};
     const auto prefetch_at = [=](int64_t i) {
       if (i % 2 == 0) __builtin_prefetch(row + i * lanes + 2048 / sizeof(T));
       return at(i);
     };
     // Squares have no further pass to prefetch in.
-    Totals<S> totals = squares_ ? sum_vectors<S>(prefetch_at, whole, Pass::squares, split, threads_)
-                                : sum_vectors<S>(at, whole, pass, split, threads_);
+    Totals<S> totals = whole > kPiece ? sum_vectors<S>(at, 0, whole, pass, split, threads_)
+                       : squares_     ? sum_piece<S>(prefetch_at, 0, whole, Pass::squares, split)
+                                      : sum_piece<S>(at, 0, whole, pass, split);
     if (width_ % lanes != 0) {
       const auto at_tail = [&](int64_t) { return tail_(row + whole * lanes); };
       if (squares_) {
@@ -83,8 +84,9 @@ class RowProjector {
     const int64_t ahead = min_int64(batch_ * width_, kBatchElements);  // The next batch.
     // The tail is read first, since the read would otherwise wait for the stores before it.
     const V rest = width_ % lanes != 0 ? tail_(row + whole * lanes) : V{};
-    parallel_runs(whole > kPiece ? threads_ : 1, whole, [=](int, int64_t first, int64_t last) {
-      const auto run = [=, end = row + last * lanes](bool has_low) {
+    const auto shrink_vectors = [=](int, int64_t first,
+                                    int64_t last) __attribute__((always_inline)) {
+      const auto run = [=, end = row + last * lanes](bool has_low) __attribute__((always_inline)) {
 #pragma GCC unroll 4
         for (T* at = row + first * lanes; at < end; at += lanes) {
           __builtin_prefetch(at + ahead);
@@ -92,7 +94,13 @@ class RowProjector {
         }
       };
       split.low[0] == 0 ? run(false) : run(true);
-    });
+    };
+    if (whole > kPiece) {
+      // From a copy, so that a short row's operands stay in registers.
+      parallel_runs(threads_, whole, decltype(shrink_vectors){shrink_vectors});
+    } else {
+      shrink_vectors(0, 0, whole);
+    }
     if (width_ % lanes == 0) return;
     store_partial(row + whole * lanes, shrink(rest, split, by, true), int(width_ % lanes));
   }

@@ -1,54 +1,41 @@
 // OpenMP's loops, in the pool that torch has already started.
+//
+// A loop's body is called through a pointer, so that it is compiled once and not once each for one
+// thread and for several.
 #pragma once
 
 #include <cstdint>
-#include <exception>
 
 namespace lipkern::LK_ISA {
 
-// An exception that left a parallel region, such as a failed allocation, would end the process.
-class FirstError {
+// Refers to a callable, which must outlive it. Unlike std::function, it never allocates.
+template <class Signature>
+class FunctionRef;
+
+template <class Result, class... Arguments>
+class FunctionRef<Result(Arguments...)> {
  public:
   template <class F>
-  void guard(F&& f) {
-    try {
-      f();
-    } catch (...) {
-#pragma omp critical
-      error_ = std::current_exception();
-    }
-  }
-  void rethrow() const {
-    if (error_) std::rethrow_exception(error_);
-  }
+  FunctionRef(const F& f)
+      : object_(&f), call_([](const void* object, Arguments... arguments) -> Result {
+          return (*static_cast<const F*>(object))(arguments...);
+        }) {}
+
+  Result operator()(Arguments... arguments) const { return call_(object_, arguments...); }
 
  private:
-  std::exception_ptr error_;
+  const void* object_;
+  Result (*call_)(const void*, Arguments...);
 };
 
 // Runs f(0) ... f(count - 1), each on whichever thread is free.
-template <class F>
-void parallel_tasks(int threads, int64_t count, F&& f) {
-  if (threads == 1 || count <= 1) {
-    for (int64_t i = 0; i < count; ++i) f(i);
-    return;
-  }
-  FirstError error;
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (int64_t i = 0; i < count; ++i) error.guard([&] { f(i); });
-  error.rethrow();
-}
+void parallel_tasks(int threads, int64_t count, FunctionRef<void(int64_t task)> f);
 
 // Gives each thread one run of [0, count), the same run each time, so its cache stays useful.
-template <class F>
-void parallel_runs(int threads, int64_t count, F&& f) {
-  if (threads == 1 || count <= 1) return f(0, 0, count);
-  FirstError error;
-#pragma omp parallel for schedule(static) num_threads(threads)
-  for (int t = 0; t < threads; ++t) {
-    error.guard([&] { f(t, count * t / threads, count * (t + 1) / threads); });
-  }
-  error.rethrow();
-}
+void parallel_runs(int threads, int64_t count,
+                   FunctionRef<void(int thread, int64_t begin, int64_t end)> f);
+
+// The largest f(begin, end) over each thread's run of [0, count), or NaN if any is.
+double find_largest(int threads, int64_t count, FunctionRef<double(int64_t begin, int64_t end)> f);
 
 }  // namespace lipkern::LK_ISA

@@ -19,7 +19,7 @@ class Patches {
       : op_(op), taps_last_(taps_last), pitch_(pitch) {}
 
   // Row p of `columns` gets what the taps read at output pixel `first + p`, in the weight's order.
-  void gather(const S* x, int64_t first, int pixels, S* columns) const {
+  LK_SINGLE_INSTANCE void gather(const S* x, int64_t first, int pixels, S* columns) const {
     const int64_t channels = op_.channels, taps = op_.taps;
     for (int p = 0; p < pixels; ++p, columns += pitch_) {
       for_each_tap(first + p, [&](int64_t tap, int64_t pixel, int64_t count) {
@@ -37,7 +37,8 @@ class Patches {
   }
 
   // The adjoint of gather, added into `z`, which starts at input pixel `lowest`.
-  void scatter(const S* columns, int64_t first, int pixels, S* z, int64_t lowest) const {
+  LK_SINGLE_INSTANCE void scatter(const S* columns, int64_t first, int pixels, S* z,
+                                  int64_t lowest) const {
     const int64_t channels = op_.channels, taps = op_.taps;
     for (int p = 0; p < pixels; ++p, columns += pitch_) {
       for_each_tap(first + p, [&](int64_t tap, int64_t pixel, int64_t count) {

@@ -128,9 +128,8 @@ template <int pixels>
 constexpr int kTileSide = pixels == 1 ? 6 : 3;
 
 template <int pixels, class T, class S>
-__attribute__((noinline)) void dot_band(const T* w, int64_t width, int rows, const S* x,
-                                        int64_t pitch, int64_t count, S* y, bool first,
-                                        Prefetcher& caller_prefetcher) {
+LK_SINGLE_INSTANCE void dot_band(const T* w, int64_t width, int rows, const S* x, int64_t pitch,
+                                 int64_t count, S* y, bool first, Prefetcher& caller_prefetcher) {
   Prefetcher prefetcher = caller_prefetcher;
   constexpr int side = kTileSide<pixels>;
   int r = 0;
@@ -148,9 +147,9 @@ __attribute__((noinline)) void dot_band(const T* w, int64_t width, int rows, con
 }
 
 template <int pixels, class T, class S>
-__attribute__((noinline)) void accumulate_band(const T* w, int64_t width, int rows, const S* y,
-                                               S* z, int64_t pitch, int64_t count, bool first,
-                                               Prefetcher& caller_prefetcher) {
+LK_SINGLE_INSTANCE void accumulate_band(const T* w, int64_t width, int rows, const S* y, S* z,
+                                        int64_t pitch, int64_t count, bool first,
+                                        Prefetcher& caller_prefetcher) {
   Prefetcher prefetcher = caller_prefetcher;
   constexpr int side = kTileSide<pixels>, lanes = kLanes<S>;
   int64_t k = 0;
@@ -210,7 +209,8 @@ LK_INLINE void accumulate_rows(const Matrix<T>& w, const S* y, S* z, int64_t pit
 
 // Y = X W^T, for a band of W with rows of any length.
 template <class T, class S>
-void dot_whole_rows(const Matrix<T>& w, const S* x, int64_t pitch, int pixels, S* y) {
+LK_SINGLE_INSTANCE void dot_whole_rows(const Matrix<T>& w, const S* x, int64_t pitch, int pixels,
+                                       S* y) {
   Prefetcher prefetcher{uintptr_t(y), 0};  // Prefetching gives no speedup here.
   dot_rows(w, x, pitch, pixels, y, prefetcher);
   for (int64_t k = w.width - w.width % kLanes<S>; k < w.width; ++k) {
@@ -223,8 +223,8 @@ void dot_whole_rows(const Matrix<T>& w, const S* x, int64_t pitch, int pixels, S
 
 // Z (+)= Y W, likewise.
 template <class T, class S>
-void accumulate_whole_rows(const Matrix<T>& w, const S* y, S* z, int64_t pitch, int pixels,
-                           bool first) {
+LK_SINGLE_INSTANCE void accumulate_whole_rows(const Matrix<T>& w, const S* y, S* z, int64_t pitch,
+                                              int pixels, bool first) {
   Prefetcher prefetcher{uintptr_t(y), 0};
   accumulate_rows(w, y, z, pitch, pixels, first, prefetcher);
   for (int64_t k = w.width - w.width % kLanes<S>; k < w.width; ++k) {
@@ -240,7 +240,8 @@ void accumulate_whole_rows(const Matrix<T>& w, const S* y, S* z, int64_t pitch, 
 
 // Z (+)= C W, where each of the `count` rows of C has kMaxPixels elements, and Z the pitch of W.
 template <class S>
-void combine_rows(const S* coefficients, int count, const Matrix<S>& w, S* z, bool first = true) {
+LK_SINGLE_INSTANCE void combine_rows(const S* coefficients, int count, const Matrix<S>& w, S* z,
+                                     bool first = true) {
   S transposed[kMaxPixels * kMaxPixels];
   for (int p = 0; p < count; ++p) {
     for (int64_t r = 0; r < w.rows; ++r) {
@@ -252,7 +253,8 @@ void combine_rows(const S* coefficients, int count, const Matrix<S>& w, S* z, bo
 
 // Multiplies `rows` rows of Y, which may overflow if both factors are applied at once.
 template <class S>
-void multiply_images(S* y, int64_t rows, int pixels, S factor, S second_factor = 1) {
+LK_SINGLE_INSTANCE void multiply_images(S* y, int64_t rows, int pixels, S factor,
+                                        S second_factor = 1) {
   for (int64_t r = 0; r < rows; ++r, y += kMaxPixels) {
     for (int p = 0; p < pixels; ++p) y[p] = y[p] * factor * second_factor;
   }
@@ -260,8 +262,8 @@ void multiply_images(S* y, int64_t rows, int pixels, S factor, S second_factor =
 
 // Z = (X W^T) W * unscale^2, for at most kMaxPixels pixels and at least one row.
 template <class T, class S = Compute<T>>
-void apply_gram_block(const Matrix<T>& matrix, const S* x, S* z, int64_t pitch, int pixels,
-                      S unscale) {
+LK_SINGLE_INSTANCE void apply_gram_block(const Matrix<T>& matrix, const S* x, S* z, int64_t pitch,
+                                         int pixels, S unscale) {
   const int64_t width = matrix.width;
   // Few pixels leave the weights' bandwidth as the limit, so the band must stay in the L2 cache.
   // Many pixels need a band of more rows, to load and store Z less often.

@@ -16,7 +16,8 @@
 
 #include "../common/storage.h"
 
-// A function that is never inlined or cloned, so that all its callers get the same rounding.
+// A function that is never inlined or cloned, so that it is compiled once and all its callers get
+// the same rounding.
 #ifdef __clang__
 #define LK_SINGLE_INSTANCE __attribute__((noinline))
 #else

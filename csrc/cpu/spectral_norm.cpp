@@ -18,7 +18,7 @@ constexpr int64_t kPartSize = 1 << 16, kMaxParts = 16;
 constexpr int64_t kSumLength = 1 << 13;
 
 template <class A, class B>
-LK_INLINE double compute_dot(const A* a, const B* b, int64_t count) {
+LK_SINGLE_INSTANCE double compute_dot(const A* a, const B* b, int64_t count) {
   using S = Compute<A>;
   constexpr int lanes = kLanes<S>;
   double total = 0;
@@ -50,7 +50,7 @@ LK_INLINE void map_elements(T* result, int64_t count, F f, const Inputs*... inpu
 }
 
 template <class S>
-double add_squares(const S* values, int64_t count) {
+LK_SINGLE_INSTANCE double add_squares(const S* values, int64_t count) {
   double total = 0;
 #pragma omp simd reduction(+ : total)
   for (int64_t i = 0; i < count; ++i) total += double{values[i]} * values[i];

@@ -15,7 +15,7 @@ struct Square {
   alignas(64) S data[kPitch * kPitch];
   int size;
 
-  explicit Square(int size, S diagonal = 0) : size(size) {
+  LK_SINGLE_INSTANCE explicit Square(int size, S diagonal = 0) : size(size) {
     std::fill_n(data, size * kPitch, S{0});
     add_to_diagonal(diagonal);
   }
@@ -28,13 +28,13 @@ struct Square {
   }
 
   // Sets this to factor * this + shift * I.
-  Square& transform(double factor, double shift) {
+  LK_SINGLE_INSTANCE Square& transform(double factor, double shift) {
     for (int i = 0; i < size * kPitch; ++i) data[i] *= S(factor);
     add_to_diagonal(S(shift));
     return *this;
   }
 
-  Square operator*(const Square& other) const {
+  LK_SINGLE_INSTANCE Square operator*(const Square& other) const {
     Square product(size);
     combine_rows(data, size, other.as_matrix(), product.data);
     return product;
@@ -54,7 +54,7 @@ struct Square {
 
 // The inverse of the Cholesky factor, by Gaussian elimination.
 template <class S>
-Square<S> invert_cholesky_factor(const Square<S>& matrix, double ridge) {
+LK_SINGLE_INSTANCE Square<S> invert_cholesky_factor(const Square<S>& matrix, double ridge) {
   Square<S> gram = matrix;
   constexpr int pitch = Square<S>::kPitch;
   Square<S> inverse(gram.size, 1);

@@ -29,18 +29,17 @@ struct Span {
   const float* wide_grad;  // Replaces `grad` if a 16-bit parameter's gradient has another dtype.
 };
 
-// Prefetches `count` elements from `first`. Unless it is inlined early, GCC removes a function of
-// prefetches as having no effect.
-template <int count, class Rule, class T>
-LK_INLINE void prefetch(const Coefficients<Rule, Compute<T>>& c, const Span<T>& span,
-                        int64_t first) {
+// Prefetches `count` elements from `first`, of the states for which `uses_slot` holds. Unless it is
+// inlined early, GCC removes a function of prefetches as having no effect.
+template <int count, class T, class UsesSlot>
+LK_INLINE void prefetch(const Span<T>& span, int64_t first, UsesSlot uses_slot) {
   LK_UNROLL
   for (int i = 0; i < count; i += 64 / sizeof(Compute<T>)) {
     __builtin_prefetch(span.param + first + i);
     __builtin_prefetch(span.grad + first + i);
     LK_UNROLL
     for (int k = 0; k < kSlots; ++k) {
-      if (c.rule.uses_slot(k)) __builtin_prefetch(span.state[k] + first + i);
+      if (uses_slot(k)) __builtin_prefetch(span.state[k] + first + i);
     }
   }
 }
@@ -72,7 +71,7 @@ LK_INLINE void update_loop(const Coefficients<Rule, Compute<T>>& c, const Span<T
     if (c.has_noise) {
       xi = {load_noise(noise + i), load_noise(noise + i + lanes)};
     } else {
-      prefetch<kStride<T>>(c, span, i + 2048 / sizeof(S));
+      prefetch<kStride<T>>(span, i + 2048 / sizeof(S), [&](int k) { return c.rule.uses_slot(k); });
     }
     const V param = update_parameter(c, load_pair(span.param + i), load_grad(i), state, xi);
     const auto dither = has_residual<Rule, T> ? decltype(index){} + kNearestDither
@@ -94,10 +93,11 @@ LK_INLINE void update_loop(const Coefficients<Rule, Compute<T>>& c, const Span<T
 // Updates whole strides. Body and tail must round identically, or an element's value would depend
 // on where its shard ends.
 template <class Rule, class T>
-LK_SINGLE_INSTANCE void update_vectors(const Coefficients<Rule, Compute<T>>& shared,
+LK_SINGLE_INSTANCE void update_vectors(const AnyCoefficients<Compute<T>>& shared,
                                        const Span<T> span, int64_t count, const float* noise,
                                        int64_t element) {
-  const auto c = shared;  // A copy cannot alias the stores, so it stays in registers.
+  // A copy cannot alias the stores, so it stays in registers.
+  const auto c = shared.template get<Rule>();
   // The compiler knows the flags within each branch, and emits the common loops without tests.
   if (!is_sampler<Rule> && c.rule.uses_slot(kSlots - 1)) {
     update_loop(c, span, count, noise, element);
@@ -106,6 +106,28 @@ LK_SINGLE_INSTANCE void update_vectors(const Coefficients<Rule, Compute<T>>& sha
   } else {
     update_loop(c, span, count, noise, element);
   }
+}
+
+// One tensor's update in this step. Only `kernel` is compiled for each rule.
+template <class T>
+struct Updater {
+  AnyCoefficients<Compute<T>> coefficients;
+  decltype(&update_vectors<Adam, T>) kernel;
+  NoiseStream stream;
+  bool has_noise;
+
+  void operator()(const Span<T>& span, int64_t count, const float* noise, int64_t element) const {
+    kernel(coefficients, span, count, noise, element);
+  }
+};
+
+// As `begin_step`.
+template <class Rule, class T>
+Updater<T> begin_update(const StepGroup& group, const StepJob& job, double grad_scale) {
+  const auto c = begin_step<Rule, T>(group, job, grad_scale);
+  Updater<T> updater{{}, update_vectors<Rule, T>, c.stream, c.has_noise};
+  updater.coefficients.set(c);
+  return updater;
 }
 
 template <class T>
@@ -118,9 +140,9 @@ Span<T> get_span(const StepJob& job, int64_t i) {
 }
 
 // Updates less than a stride, through padded copies.
-template <class Rule, class T>
-void update_tail(const Coefficients<Rule, Compute<T>>& c, const Span<T>& span, int64_t first,
-                 int count, const float* noise, int64_t element) {
+template <class T>
+void update_tail(const Updater<T>& updater, const Span<T>& span, int64_t first, int count,
+                 const float* noise, int64_t element) {
   T param[kStride<T>] = {}, grad[kStride<T>] = {};
   Compute<T> state[kSlots][kStride<T>] = {};
   std::copy_n(span.param + first, count, param);
@@ -129,8 +151,8 @@ void update_tail(const Coefficients<Rule, Compute<T>>& c, const Span<T>& span, i
     if (span.state[k]) std::copy_n(span.state[k] + first, count, state[k]);
   }
   const float* wide_grad = span.wide_grad ? span.wide_grad + first : nullptr;
-  update_vectors<Rule, T>(c, {param, grad, {state[0], state[1], state[2]}, wide_grad}, 1,
-                          noise + first, element + first);
+  updater({param, grad, {state[0], state[1], state[2]}, wide_grad}, 1, noise + first,
+          element + first);
   std::copy_n(param, count, span.param + first);
   for (int k = 0; k < kSlots; ++k) {
     if (span.state[k]) std::copy_n(state[k], count, span.state[k] + first);
@@ -159,49 +181,52 @@ void convert_gradient(const StepJob& job, int64_t first, int64_t count, Compute<
 }
 
 // Updates elements [first, last) of the job's tensors.
-template <class Rule, class T>
-void update_range(const Coefficients<Rule, Compute<T>>& c, const StepJob& job, int64_t first,
-                  int64_t last) {
+template <class T>
+LK_SINGLE_INSTANCE void update_range(const Updater<T>& updater, const StepJob& job, int64_t first,
+                                     int64_t last) {
   Scratch<T> scratch;
   const bool converts = job.grad_dtype != kDtype<T>;
-  const int64_t alignment = c.has_noise || converts ? kBlock : kNoiselessBlocks * kBlock;
+  const int64_t alignment = updater.has_noise || converts ? kBlock : kNoiselessBlocks * kBlock;
   for (int64_t count; first < last; first += count) {
     const int64_t element = job.offset + first;
     count = min_int64(last - first, alignment - (element & (alignment - 1)));
     Span<T> span = get_span<T>(job, first);
     if (converts) convert_gradient(job, first, count, scratch.grad, span);
     const int skipped = int(element % kBlock);
-    if (c.has_noise) {
+    if (updater.has_noise) {
       // Memory would be idle while the noise is generated, so the block is prefetched then.
-      const auto fetch = [&](int i) __attribute__((always_inline)) { prefetch<16>(c, span, i); };
-      generate_noise(c.stream, element / kBlock, skipped, int(skipped + count), scratch.noise,
+      const auto fetch = [&](int i) __attribute__((always_inline)) {
+        prefetch<16>(span, i, [&](int k) { return span.state[k] != nullptr; });
+      };
+      generate_noise(updater.stream, element / kBlock, skipped, int(skipped + count), scratch.noise,
                      fetch);
     }
     const int64_t body = count - count % kStride<T>;
-    if (body != 0) update_vectors(c, span, body, scratch.noise + skipped, element);
+    if (body != 0) updater(span, body, scratch.noise + skipped, element);
     if (body == count) continue;
     // Uninitialised padding could hold subnormal numbers, which are slow.
-    if (c.has_noise) std::fill_n(scratch.noise + skipped + count, kStride<T>, 0.f);
+    if (updater.has_noise) std::fill_n(scratch.noise + skipped + count, kStride<T>, 0.f);
     if (converts) std::fill_n(scratch.grad + count, kStride<T>, Compute<T>(0));
-    update_tail(c, span, body, int(count - body), scratch.noise + skipped, element);
+    update_tail(updater, span, body, int(count - body), scratch.noise + skipped, element);
   }
 }
 
-template <class Rule, class T>
+template <class T>
 void update_tensors(int threads, const Step& step) {
+  decltype(&begin_update<Adam, T>) begin_job = nullptr;
+  with_rule(step.rule, [&]<class Rule>(Rule) { begin_job = begin_update<Rule, T>; });
   const std::vector<StepJob>& jobs = step.jobs;
-  std::vector<Coefficients<Rule, Compute<T>>> coefficients;
+  std::vector<Updater<T>> updaters;
   std::vector<size_t> layer_jobs(step.layers.size());
   // The cost of the jobs without a layer that precede each job, in noiseless elements.
   std::vector<int64_t> starts = {0};
-  coefficients.reserve(jobs.size());
+  updaters.reserve(jobs.size());
   starts.reserve(jobs.size() + 1);
-  const auto get_cost = [&](size_t j) { return coefficients[j].has_noise ? kNoiseCost : 1; };
+  const auto get_cost = [&](size_t j) { return updaters[j].has_noise ? kNoiseCost : 1; };
   for (size_t j = 0; j < jobs.size(); ++j) {
     const StepJob& job = jobs[j];
-    coefficients.push_back(
-        job.step ? begin_step<Rule, T>(step.groups[job.group], job, step.grad_scale.get())
-                 : coefficients.back());
+    updaters.push_back(job.step ? begin_job(step.groups[job.group], job, step.grad_scale.get())
+                                : updaters.back());
     if (job.layer >= 0) layer_jobs[job.layer] = j;
     starts.push_back(starts.back() + (job.layer < 0 ? job.size * get_cost(j) : 0));
   }
@@ -216,14 +241,13 @@ void update_tensors(int threads, const Step& step) {
         if (cost >= starts[j + 1]) return jobs[j].size;
         return max_int64(cost - starts[j], 0) / get_cost(j) / kBlock * kBlock;
       };
-      update_range<Rule, T>(coefficients[j], jobs[j], get_element(begin), get_element(end));
+      update_range(updaters[j], jobs[j], get_element(begin), get_element(end));
     }
   });
   if (step.layers.empty()) return;
   project_layers(threads, step.layers, step.projection,
                  [&](size_t layer, int64_t first, int64_t last) {
-                   update_range<Rule, T>(coefficients[layer_jobs[layer]], jobs[layer_jobs[layer]],
-                                         first, last);
+                   update_range(updaters[layer_jobs[layer]], jobs[layer_jobs[layer]], first, last);
                  });
 }
 
@@ -231,11 +255,8 @@ void update_tensors(int threads, const Step& step) {
 
 void langevin_step(const Context& context, const Step& step) {
   if (step.found_inf.get() != 0) return;
-  with_rule(step.rule, [&](auto rule) {
-    with_storage(step.dtype, [&](auto type) {
-      update_tensors<decltype(rule), decltype(type)>(context.threads, step);
-    });
-  });
+  with_storage(step.dtype,
+               [&](auto type) { update_tensors<decltype(type)>(context.threads, step); });
 }
 
 }  // namespace lipkern::LK_ISA

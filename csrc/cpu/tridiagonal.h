@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "../common/kernels.h"
+#include "simd.h"
 
 namespace lipkern::LK_ISA {
 
@@ -32,7 +33,7 @@ class Tridiagonal {
     return total;
   }
 
-  Ritz compute_ritz_pair(int squarings) const {
+  LK_SINGLE_INSTANCE Ritz compute_ritz_pair(int squarings) const {
     Ritz ritz = {};
     double top[kMaxIterations + 1] = {}, quotient = 0;
     if (!compute_top_eigenvector(std::ldexp(2., -squarings), top)) return ritz;

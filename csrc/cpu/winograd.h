@@ -25,7 +25,7 @@ class Winograd {
   using ReadRow = std::function<void(int64_t row, S* to, int64_t pitch)>;
 
   // False if the plain sums would be as fast.
-  bool bind(const Operator& op, int threads, ReadRow read_row) {
+  LK_SINGLE_INSTANCE bool bind(const Operator& op, int threads, ReadRow read_row) {
     op_ = op;
     threads_ = threads;
     channels_ = ceil_div(op.channels, kLanes<S>) * kLanes<S>;
@@ -55,11 +55,19 @@ class Winograd {
     return weights * (padded_tiles + (weights > 3e6 ? 10 : 4)) + overhead;
   }
 
-  template <class Y, class X>
-  int64_t count_tiles() const {
-    const int64_t height = Y::taps > 1 ? op_.axes[1].outputs : 1, length = op_.axes[2].outputs;
-    return op_.outputs / (height * length) * ceil_div(height, Y::outputs) *
-           ceil_div(length, X::outputs);
+  // The sizes of a ToomCook, for the code that need not be compiled for each one.
+  struct TileAxis {
+    int taps, outputs, points;
+  };
+
+  template <class Transform>
+  static constexpr TileAxis kAxis = {Transform::taps, Transform::outputs, Transform::points};
+
+  int64_t count_tiles(TileAxis vertical, TileAxis horizontal) const {
+    const int64_t height = vertical.taps > 1 ? op_.axes[1].outputs : 1;
+    const int64_t length = op_.axes[2].outputs;
+    return op_.outputs / (height * length) * ceil_div(height, vertical.outputs) *
+           ceil_div(length, horizontal.outputs);
   }
 
   template <int vertical_taps, int horizontal_taps, int tile_side = 4>
@@ -73,17 +81,18 @@ class Winograd {
         (vertical_taps > 1 && !is_supported(op_.axes[1], vertical_taps)))
       return;
     const int64_t width = op_.taps / (vertical_taps * horizontal_taps) * channels_;
-    const double cost = estimate_cost(count_tiles<Y, X>(), width, Y::points * X::points);
+    const double cost =
+        estimate_cost(count_tiles(kAxis<Y>, kAxis<X>), width, Y::points * X::points);
     if (cost < min_cost) min_cost = cost, method_ = &Winograd::apply_tiles<Y, X>;
   }
 
-  template <class Y, class X>
-  void plan_tiles() {
-    constexpr int points = Y::points * X::points, outputs = Y::outputs * X::outputs;
-    stacked_ = op_.taps / (Y::taps * X::taps);
+  LK_SINGLE_INSTANCE void plan_tiles(TileAxis vertical, TileAxis horizontal) {
+    const int points = vertical.points * horizontal.points,
+              outputs = vertical.outputs * horizontal.outputs;
+    stacked_ = op_.taps / (vertical.taps * horizontal.taps);
     width_ = stacked_ * channels_;
     pitch_ = get_pitch<S>(width_);
-    tiles_ = ceil_div(count_tiles<Y, X>(), 4) * 4;
+    tiles_ = ceil_div(count_tiles(vertical, horizontal), 4) * 4;
     // A small weight stays in the L2 cache beside a small block.
     const int max_block = points * op_.rows * width_ * sizeof(S) <= (1 << 18) ? 16 : kMaxPixels;
     block_ = int(ceil_div(tiles_, ceil_div(tiles_, max_block) * 4) * 4);
@@ -100,33 +109,35 @@ class Winograd {
     // Tiles extend past the edges, where their outputs are masked.
     sources_.assign(tiles_ * stacked_ * points, 0);
     output_mask_.assign(outputs * tiles_ + kLanes<S>, 0);
-    const int64_t height = Y::taps > 1 ? op_.axes[1].outputs : 1, length = op_.axes[2].outputs;
+    const int64_t height = vertical.taps > 1 ? op_.axes[1].outputs : 1,
+                  length = op_.axes[2].outputs;
     int64_t tile = 0;
     for (int64_t plane = 0; plane < op_.outputs; plane += height * length) {
-      for (int64_t top = 0; top < height; top += Y::outputs) {
-        for (int64_t left = 0; left < length; left += X::outputs) {
-          index_tile<Y, X>(tile++, plane + top * length + left,
-                           int(min_int64(Y::outputs, height - top)),
-                           int(min_int64(X::outputs, length - left)));
+      for (int64_t top = 0; top < height; top += vertical.outputs) {
+        for (int64_t left = 0; left < length; left += horizontal.outputs) {
+          index_tile(vertical, horizontal, tile++, plane + top * length + left,
+                     int(min_int64(vertical.outputs, height - top)),
+                     int(min_int64(horizontal.outputs, length - left)));
         }
       }
     }
   }
 
   // A tile with `height` by `width` outputs from `first_output` on. Pixel 0 represents the padding.
-  template <class Y, class X>
-  void index_tile(int64_t tile, int64_t first_output, int height, int width) {
+  void index_tile(TileAxis vertical, TileAxis horizontal, int64_t tile, int64_t first_output,
+                  int height, int width) {
     for (int y = 0; y < height; ++y) {
-      for (int x = 0; x < width; ++x) output_mask_[(y * X::outputs + x) * tiles_ + tile] = 1;
+      for (int x = 0; x < width; ++x)
+        output_mask_[(y * horizontal.outputs + x) * tiles_ + tile] = 1;
     }
     for (int64_t level = 0; level < stacked_; ++level) {
-      int32_t* sources = &sources_[(tile * stacked_ + level) * Y::points * X::points];
-      for (int y = 0; y < height + Y::taps - 1; ++y) {
-        for (int x = 0; x < width + X::taps - 1; ++x) {
+      int32_t* sources = &sources_[(tile * stacked_ + level) * vertical.points * horizontal.points];
+      for (int y = 0; y < height + vertical.taps - 1; ++y) {
+        for (int x = 0; x < width + horizontal.taps - 1; ++x) {
           const int out_y = std::min(y, height - 1), out_x = std::min(x, width - 1);
-          const int64_t tap = (level * Y::taps + y - out_y) * X::taps + x - out_x;
+          const int64_t tap = (level * vertical.taps + y - out_y) * horizontal.taps + x - out_x;
           const int64_t output = first_output + out_y * op_.axes[2].outputs + out_x;
-          sources[y * X::points + x] = op_.gather[tap * op_.outputs + output] + 1;
+          sources[y * horizontal.points + x] = op_.gather[tap * op_.outputs + output] + 1;
         }
       }
     }
@@ -169,16 +180,22 @@ class Winograd {
     });
   }
 
-  // Calls f(a band of a point's matrix, that point's columns, the band's images, whether first).
-  template <class F>
-  void for_each_band(int points, F f) {
+  // Multiplies each point's columns by its matrix, or with `is_adjoint` its images by the
+  // transpose.
+  LK_SINGLE_INSTANCE void multiply_points(int points, int tiles, bool is_adjoint) {
     parallel_runs(threads_, points, [&](int, int64_t first, int64_t last) {
       for (int64_t point = first; point < last; ++point) {
+        S* const columns = columns_.data() + point * column_stride_;
         for (int64_t top = 0; top < op_.rows; top += kMaxBand) {
-          f(Matrix<S>{weights_.data() + point * weight_stride_ + top * width_,
-                      min_int64(kMaxBand, op_.rows - top), width_},
-            columns_.data() + point * column_stride_,
-            images_.data() + point * image_stride_ + top * kMaxPixels, top == 0);
+          const Matrix<S> band{weights_.data() + point * weight_stride_ + top * width_,
+                               min_int64(kMaxBand, op_.rows - top), width_};
+          S* const images = images_.data() + point * image_stride_ + top * kMaxPixels;
+          Prefetcher prefetcher = make_prefetcher(band, tiles);
+          if (is_adjoint) {
+            accumulate_rows(band, images, columns, pitch_, tiles, top == 0, prefetcher);
+          } else {
+            dot_rows(band, columns, pitch_, tiles, images, prefetcher);
+          }
         }
       }
     });
@@ -208,7 +225,7 @@ class Winograd {
   template <class Y, class X>
   void apply_tiles(const S* x, S* z, S unscale) {
     constexpr int points = Y::points * X::points;
-    if (packed_scale_ == 0) plan_tiles<Y, X>();
+    if (packed_scale_ == 0) plan_tiles(kAxis<Y>, kAxis<X>);
     if (packed_scale_ != unscale) pack_weights<Y, X>(unscale);
     const int64_t channels = channels_, step = column_stride_;
     S *const in = x_.data(), *const out = z_.data();
@@ -224,15 +241,9 @@ class Winograd {
             [=](int i) { return load(in + sources[i] * channels + c); },
             [=](int point, V v) { store(column + point * step, v); });
       });
-      for_each_band(points, [&](const Matrix<S>& band, S* columns, S* images, bool) {
-        Prefetcher prefetcher = make_prefetcher(band, tiles);
-        dot_rows(band, columns, pitch_, tiles, images, prefetcher);
-      });
+      multiply_points(points, tiles, /*is_adjoint=*/false);
       mask_outputs<Y, X>(first, tiles);
-      for_each_band(points, [&](const Matrix<S>& band, S* columns, S* images, bool is_first) {
-        Prefetcher prefetcher = make_prefetcher(band, tiles);
-        accumulate_rows(band, images, columns, pitch_, tiles, is_first, prefetcher);
-      });
+      multiply_points(points, tiles, /*is_adjoint=*/true);
       for_each_column<points>(first, tiles, [=](const int32_t* sources, S* column, int64_t c) {
         transform_tile<Transposed<typename Y::Input>, Transposed<typename X::Input>, S>(
             [=](int point) { return load(column + point * step); },
