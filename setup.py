@@ -1,6 +1,7 @@
 """Builds lipkern._C with ninja. The module does not link to torch, so torch is not needed here."""
 
 import importlib.util
+import itertools
 import os
 import platform
 import re
@@ -27,6 +28,15 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     INSTRUCTION_SETS["avx512"] = ["-mfma", *(f"-mavx512{x}" for x in ("f", "dq", "bw", "vl"))]
+
+GCC_KERNEL_FLAGS = [
+    # These two passes serialise the kernels' interleaved dependency chains.
+    "-fno-tree-ter",
+    "-fno-schedule-insns2",
+    # These two duplicate code that the kernels spend no time in.
+    "-fno-ipa-cp-clone",
+    "--param=vect-epilogues-nomask=0",
+]
 
 # Code for x.0 also runs on x.6 and x.9; other GPUs compile the PTX when it is first loaded.
 DEFAULT_ARCHITECTURES = "7.5+PTX 8.0 9.0 10.0 12.0"
@@ -109,15 +119,22 @@ def prepare_host_compiler(compiler: list[str], build_directory: Path) -> str:
     return str(wrapper)
 
 
-def probe_flag(compiler: list[str], flag: str) -> list[str]:
-    """`[flag]` if `compiler` supports it, otherwise an empty list."""
-    command = [*compiler, flag, "-Werror", "-x", "c++", "-", "-o", os.devnull]
+def probe_flags(compiler: list[str], flags: list[str]) -> list[str]:
+    """`flags` if `compiler` supports them, otherwise an empty list."""
+    command = [*compiler, *flags, "-Werror", "-x", "c++", "-", "-o", os.devnull]
     result = subprocess.run(command, input=b"int main() {}", capture_output=True)
-    return [flag] if result.returncode == 0 else []
+    return flags if result.returncode == 0 else []
 
 
 def format_command(command: list[str]) -> str:
     return ninja.escape(shlex.join(command))
+
+
+def write_translation_unit(path: Path, sources: list[Path]) -> None:
+    """One file that includes `sources`, so that the headers that they share are compiled once."""
+    text = "".join(f'#include "{source}"\n' for source in sources)
+    if not path.exists() or path.read_text() != text:  # A newer file would be recompiled.
+        path.write_text(text)
 
 
 def write_ninja_file(build_directory: Path, cuda_home: Path | None) -> None:
@@ -125,7 +142,7 @@ def write_ninja_file(build_directory: Path, cuda_home: Path | None) -> None:
     warnings_are_errors = os.environ.get("LIPKERN_WERROR") == "1"
     host_flags = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
     host_flags += ["-Werror"] * warnings_are_errors
-    openmp_flags = probe_flag(compiler, "-fopenmp") or ["-Wno-unknown-pragmas"]
+    openmp_flags = probe_flags(compiler, ["-fopenmp"]) or ["-Wno-unknown-pragmas"]
     cxx_command = [*compiler, CXX_STANDARD, *host_flags, *openmp_flags]
     cxx_command += ["-fno-math-errno", "-ffp-contract=fast"]
     include_directories = [sysconfig.get_path("include"), pybind11.get_include()]
@@ -136,32 +153,32 @@ def write_ninja_file(build_directory: Path, cuda_home: Path | None) -> None:
     link_command += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-s"]
     libraries = []
 
-    # Each rule's name, the glob pattern of its sources, and its command.
-    rules = {name: (f"{name}/*.cpp", binding_command) for name in ("bindings", "plan")}
+    # Each translation unit's file name, its source directories, and its command.
+    units = {"bindings.cpp": (["bindings", "plan"], binding_command)}
     if cuda_home:
         nvcc = cuda_home / "bin/nvcc"
         nvcc_command = [str(nvcc), f"-ccbin={prepare_host_compiler(compiler, build_directory)}"]
-        nvcc_command += [CXX_STANDARD, "-O3", make_architecture_flag(nvcc)]
+        nvcc_command += [CXX_STANDARD, "-O3", make_architecture_flag(nvcc), "--threads=0"]
         nvcc_command += ["-Xfatbin=-compress-all", f"-Xcompiler={','.join(host_flags)}"]
         nvcc_command += ["-Werror=all-warnings"] * warnings_are_errors
-        rules["cuda"] = ("cuda/*.cu", nvcc_command)
+        units["cuda.cu"] = (["cuda"], nvcc_command)
         # A static, hidden runtime loads without a driver and cannot conflict with torch's copy.
         libraries = [f"-L{cuda_home}/lib64", f"-L{cuda_home}/lib", "-lcudart_static"]
         libraries += ["-ldl", "-lrt", "-pthread", "-Wl,--exclude-libs,ALL"]
-    # These two passes of GCC serialise the kernels' interleaved dependency chains.
-    kernel_command = [*cxx_command, "-O3", *probe_flag(compiler, "-fno-tree-ter")]
-    kernel_command += probe_flag(compiler, "-fno-schedule-insns2")
+    kernel_command = [*cxx_command, "-O3", *probe_flags(compiler, GCC_KERNEL_FLAGS)]
     for name, flags in INSTRUCTION_SETS.items():
-        rules[name] = ("cpu/*.cpp", [*kernel_command, *flags, f"-DLK_ISA={name}"])
+        units[f"{name}.cpp"] = (["cpu"], [*kernel_command, *flags, f"-DLK_ISA={name}"])
 
     with (build_directory / "build.ninja").open("w") as file:
         writer = ninja.Writer(file)
         objects = []
-        for name, (pattern, command) in rules.items():
+        for file_name, (directories, command) in units.items():
+            unit = build_directory / file_name
+            sources = [SOURCE_DIRECTORY.glob(f"{name}/*{unit.suffix}") for name in directories]
+            write_translation_unit(unit, sorted(itertools.chain(*sources)))
             line = f"{format_command(command)} -MD -MF $out.d -c $in -o $out"
-            writer.rule(name, line, depfile="$out.d", deps="gcc")
-            for source in sorted(SOURCE_DIRECTORY.glob(pattern)):
-                objects += writer.build(f"{name}/{source.stem}.o", name, str(source))
+            writer.rule(unit.stem, line, depfile="$out.d", deps="gcc")
+            objects += writer.build(f"{unit.stem}.o", unit.stem, file_name)
         line = f"{format_command(link_command)} $in {format_command(libraries)} -o $out"
         writer.rule("link", line)
         writer.build("module.so", "link", objects)

@@ -53,11 +53,17 @@ LK_INLINE Like<float, U> widen(U bits) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     return bits_as<float>(bits << 16);
   } else {
+#ifdef __CUDA_ARCH__
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(uint16_t(bits)));
+    return value;
+#else
     const auto size = bits_as<int32_t>(bits & 0x7fffu);
     const auto rebiased = (size << 13) + (112 << 23);
     const auto subnormal = bits_as<int32_t>(convert<float>(size) * 0x1p-24f);
     const auto wide = size < 0x400 ? subnormal : size < 0x7c00 ? rebiased : rebiased + (112 << 23);
     return bits_as<float>(bits_as<uint32_t>(wide) | (bits & 0x8000u) << 16);
+#endif
   }
 }
 

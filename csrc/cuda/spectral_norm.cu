@@ -5,17 +5,17 @@
 namespace lipkern::cuda {
 namespace {
 
-constexpr int kLayersPerLaunch = 64;
+constexpr int kWeightsPerLaunch = 64;
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kElementsPerThread = 16, kChunk = kThreads * kElementsPerThread;
+constexpr int kElementsPerThread = 16, kElementsPerBlock = kThreads * kElementsPerThread;
 constexpr int kMaxWarpWidth = 2048;  // A longer row takes a block instead of a warp.
 // One block adds a layer's partial sums, so these limit their number.
 constexpr int kMaxRowChunks = 16, kMaxDotBlocks = 256;
 
 struct Batch {
-  NormalizedLayer layers[kLayersPerLaunch];
-  void* partials[kLayersPerLaunch];
-  uint32_t first_blocks[kLayersPerLaunch];
+  NormalizedLayer layers[kWeightsPerLaunch];
+  void* partials[kWeightsPerLaunch];
+  uint32_t first_blocks[kWeightsPerLaunch];
   int count;
 
   // Returns the layer that this block works on, and the block's index within that layer.
@@ -33,7 +33,7 @@ LK_INLINE int count_row_chunks(const NormalizedLayer& layer) {
   return int(min_int64(ceil_div(layer.rows, 32), kMaxRowChunks));
 }
 LK_INLINE int count_dot_blocks(const NormalizedLayer& layer) {
-  return int(min_int64(ceil_div(layer.size(), kChunk), kMaxDotBlocks));
+  return int(min_int64(ceil_div(layer.size(), kElementsPerBlock), kMaxDotBlocks));
 }
 
 // The index of a column's first element. Its others are `inner` apart.
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kThreads) compute_sigma(const __grid_constant_
 template <class T, class F>
 __device__ __forceinline__ void map_chunk(const NormalizedLayer& layer, const void* input,
                                           uint32_t block, F f) {
-  const uint32_t first = block * kChunk + threadIdx.x, size = layer.size();
+  const uint32_t first = block * kElementsPerBlock + threadIdx.x, size = layer.size();
   Compute<T> values[kElementsPerThread];
   LK_UNROLL
   for (int k = 0; k < kElementsPerThread; ++k) {
@@ -233,12 +233,14 @@ void launch_batch(const Context& context, Batch& batch) {
     }
     launch(context, kernel, blocks, kThreads, batch);
   };
-  const auto count_chunks = [](const auto& layer) { return ceil_div(layer.size(), kChunk); };
+  const auto count_chunks = [](const auto& layer) {
+    return ceil_div(layer.size(), kElementsPerBlock);
+  };
   const auto count_strips = [](const auto& layer) { return ceil_div(layer.width(), kThreads); };
   const auto count_rows = [](const auto& x) { return ceil_div(x.rows, count_block_rows(x)); };
 
   const NormalizedLayer& first = batch.layers[0];
-  int64_t offsets[kLayersPerLaunch + 1] = {};
+  int64_t offsets[kWeightsPerLaunch + 1] = {};
   for (int i = 0; i < batch.count; ++i) {
     const NormalizedLayer& layer = batch.layers[i];
     offsets[i + 1] = offsets[i] + (layer.grad ? count_dot_blocks(layer)
@@ -275,7 +277,7 @@ void normalize_weights(const Context& context, Dtype dtype,
     Batch batch{};
     do {
       batch.layers[batch.count++] = *layer++;
-    } while (layer != layers.end() && batch.count < kLayersPerLaunch &&
+    } while (layer != layers.end() && batch.count < kWeightsPerLaunch &&
              layer->iterations == batch.layers[0].iterations);
     with_storage(dtype, [&](auto type) { launch_batch<decltype(type)>(context, batch); });
   }

@@ -12,16 +12,24 @@ constexpr int kChunk = 4096;
 constexpr int kJobsPerLaunch = 192;
 constexpr int kGroupsPerLaunch = 64;
 
-template <class Rule, class T>
+// A kernel serves every rule, since most of its code is the projection's. All threads of a launch
+// take the same branch.
+template <class F>
+__device__ __forceinline__ void with_rule_at(int index, F f) {
+  find_rule([&](auto rule, int i) { return i == index && (f(rule), true); });
+}
+
+template <class T>
 struct Task {
   StepJob job;
-  Coefficients<Rule, Compute<T>> coefficients;
+  AnyCoefficients<Compute<T>> coefficients;
   bool aligned;
 };
 
-template <class Rule, class T>
+template <class T>
 struct Pass {
-  Task<Rule, T>* tasks;
+  int rule_index;
+  Task<T>* tasks;
   uint32_t* first_blocks;
   int count;
   Scalar found_inf;
@@ -29,9 +37,9 @@ struct Pass {
   bool is_nearest;
 };
 
-template <class Rule, class T>
+template <class T>
 struct Preparation {
-  Pass<Rule, T> pass;
+  Pass<T> pass;
   Scalar grad_scale;
   int first;  // The index of jobs[0] in the pass.
   StepGroup groups[kGroupsPerLaunch];
@@ -49,25 +57,32 @@ __device__ bool is_vectorizable(const StepJob& job) {
 }
 
 // One parameter per block: the lanes of a warp would read their arguments serially.
-template <class Rule, class T>
-__global__ void prepare_step(const __grid_constant__ Preparation<Rule, T> p) {
+template <class T>
+__global__ void prepare_step(const __grid_constant__ Preparation<T> p) {
   if (p.pass.found_inf.get() != 0) return;
   unsigned i = blockIdx.x;
   const StepJob& job = p.jobs[i];
   if (!job.step) return;
-  const auto coefficients = begin_step<Rule, T>(p.groups[job.group], job, p.grad_scale.get());
+  auto& coefficients = p.pass.tasks[p.first + i].coefficients;
+  const double grad_scale = p.grad_scale.get();
+  with_rule_at(p.pass.rule_index, [&](auto rule) {
+    coefficients.set(begin_step<decltype(rule), T>(p.groups[job.group], job, grad_scale));
+  });
   do {
-    p.pass.tasks[p.first + i] = {p.jobs[i], coefficients, is_vectorizable<T>(p.jobs[i])};
+    Task<T>& task = p.pass.tasks[p.first + i];
+    task.job = p.jobs[i];
+    if (i != blockIdx.x) task.coefficients = coefficients;
+    task.aligned = is_vectorizable<T>(p.jobs[i]);
     p.pass.first_blocks[p.first + i] = p.first_blocks[i];
   } while (++i < gridDim.x && !p.jobs[i].step);
 }
 
 // Updates the state in global memory, and returns the new parameters.
 template <class Rule, class T>
-__device__ __forceinline__ Pack<T, 4> update_quad(const Task<Rule, T>& task, const Quad& quad) {
+__device__ __forceinline__ Pack<T, 4> update_quad(const Task<T>& task, const Quad& quad) {
   using S = Compute<T>;
   const StepJob& job = task.job;
-  const Coefficients<Rule, S>& c = task.coefficients;
+  const Coefficients<Rule, S>& c = task.coefficients.template get<Rule>();
   const int64_t element = job.offset + quad.first;
 
   // The loads are in flight while the noise is generated.
@@ -129,11 +144,10 @@ __device__ __forceinline__ Pack<T, 4> update_quad(const Task<Rule, T>& task, con
   return param;
 }
 
-template <class Rule, class T>
-__global__ void __launch_bounds__(kMaxThreads, kMinBlocks<T>)
-    update_tensors(const Pass<Rule, T> pass) {
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads, kMinBlocks<T>) update_tensors(const Pass<T> pass) {
   LK_DYNAMIC_SHARED(memory);
-  __shared__ Uninitialized<Task<Rule, T>> shared_task;
+  __shared__ Uninitialized<Task<T>> shared_task;
   __shared__ LayerTask layer;
   __shared__ TileLocation location;
   static_assert(sizeof shared_task + sizeof layer + sizeof location <= kStaticSharedBytes);
@@ -161,35 +175,40 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks<T>)
   }
   __syncthreads();
 
-  const Task<Rule, T>& task = shared_task.get();
+  const Task<T>& task = shared_task.get();
   const bool search = global_layer && pass.is_nearest && layer.tiling.chunks == 1;
+  with_rule_at(pass.rule_index, [&](auto rule) {
 #pragma unroll 1
-  for (QuadCursor cursor(location.segments); cursor.is_valid(); cursor.advance()) {
-    const Quad quad = cursor.get();
-    const Pack<T, 4> param = update_quad(task, quad);
-    if (task.job.layer >= 0) Tile<T>(layer, location, memory).put(quad, param);
-    if (!search) quad.store(task.job.param, param);
-  }
+    for (QuadCursor cursor(location.segments); cursor.is_valid(); cursor.advance()) {
+      const Quad quad = cursor.get();
+      const Pack<T, 4> param = update_quad<decltype(rule)>(task, quad);
+      if (task.job.layer >= 0) Tile<T>(layer, location, memory).put(quad, param);
+      if (!search) quad.store(task.job.param, param);
+    }
+  });
   if (task.job.layer < 0) return;
   const Tile<T> tile(layer, location, memory);
   tile.process(layer, pass.layers + task.job.layer, search);
   if (search) tile.store();
 }
 
-template <class Rule, class T>
+template <class T>
 void launch_step(const Context& context, const Step& step) {
   const int count = int(step.jobs.size());
   const ProjectionLauncher projection(context, step.layers, step.projection);
-  auto* tasks = static_cast<Task<Rule, T>*>(context.allocate(count * (sizeof(Task<Rule, T>) + 4)));
-  const Pass<Rule, T> pass{tasks,
-                           reinterpret_cast<uint32_t*>(tasks + count),
-                           count,
-                           step.found_inf,
-                           projection.get_table().tasks,
-                           step.projection.method == Method::nearest};
+  auto* tasks = static_cast<Task<T>*>(context.allocate(count * (sizeof(Task<T>) + 4)));
+  int rule_index = 0;
+  find_rule([&](auto rule, int i) { return rule_index = i, strcmp(step.rule, rule.kName) == 0; });
+  const Pass<T> pass{rule_index,
+                     tasks,
+                     reinterpret_cast<uint32_t*>(tasks + count),
+                     count,
+                     step.found_inf,
+                     projection.get_table().tasks,
+                     step.projection.method == Method::nearest};
 
   int64_t blocks = 0;
-  Preparation<Rule, T> preparation{pass, step.grad_scale, 0, {}, {}, {}};
+  Preparation<T> preparation{pass, step.grad_scale, 0, {}, {}, {}};
   while (preparation.first < count) {
     const int first_group = step.jobs[preparation.first].group;
     int i = 0;
@@ -202,10 +221,10 @@ void launch_step(const Context& context, const Step& step) {
       preparation.first_blocks[i] = uint32_t(blocks);
       blocks += job.layer < 0 ? ceil_div(job.size, kChunk) : projection.count_tiles(job.layer);
     }
-    launch(context, prepare_step<Rule, T>, i, 1, preparation);
+    launch(context, prepare_step<T>, i, 1, preparation);
     preparation.first += i;
   }
-  launch(context, update_tensors<Rule, T>, blocks, projection.get_threads(), pass,
+  launch(context, update_tensors<T>, blocks, projection.get_threads(), pass,
          projection.get_shared_bytes());
   projection.launch(true);
 }
@@ -214,10 +233,7 @@ void launch_step(const Context& context, const Step& step) {
 
 void langevin_step(const Context& context, const Step& step) {
   const DeviceGuard guard(context.device);
-  with_rule(step.rule, [&](auto rule) {
-    with_storage(step.dtype,
-                 [&](auto type) { launch_step<decltype(rule), decltype(type)>(context, step); });
-  });
+  with_storage(step.dtype, [&](auto type) { launch_step<decltype(type)>(context, step); });
 }
 
 }  // namespace lipkern::cuda
