@@ -74,34 +74,42 @@ inline Tiling create_tiling(const Layer& layer, int64_t lines, int64_t length) {
   return tiling;
 }
 
+constexpr int kSectorBytes = 32;  // The unit of an access to global memory.
+
 inline Tiling plan_tiles(const Layer& layer, Method method, int shared_limit) {
   // Values in an ordinary tile: several blocks then share an SM, and hide each other's searches.
   const int64_t capacity = 24576 / get_element_size(get_compute_dtype(layer.dtype));
   const int64_t line_count = count_lines(layer), length = get_line_length(layer);
-  // Lines that make a row's segment a multiple of 16 bytes, and at least one 32-byte sector.
-  int64_t multiple = 1;
-  while (has_columns(layer) &&
-         (multiple * (layer.channels_last ? 1 : layer.taps) % 4 != 0 ||
-          multiple * (layer.channels_last ? 1 : layer.taps) * get_element_size(layer.dtype) < 32)) {
-    multiple *= 2;
-  }
+  // Lines that make a row's segment a multiple of 4 elements, and at least `bytes` long.
+  const auto get_multiple = [&](int64_t bytes) {
+    const int64_t width = layer.channels_last ? 1 : layer.taps;
+    int64_t multiple = 1;
+    while (has_columns(layer) && (multiple * width % 4 != 0 ||
+                                  multiple * width * get_element_size(layer.dtype) < bytes)) {
+      multiple *= 2;
+    }
+    return multiple;
+  };
   const int64_t max_lines = min_int64(
       line_count, max_int64(min_int64(kThreads / layer.patterns, capacity / layer.taps), 1));
-  const auto fit_lines = [&](int64_t lines) {
+  const auto fit_lines = [&](int64_t lines, int64_t segment_bytes) {
+    const int64_t multiple = get_multiple(segment_bytes);
     return min_int64(max_int64(lines / multiple, 1) * multiple, max_lines);
   };
 
   // Only the nearest point needs whole lines, and only columns lose by them.
   if (method == Method::nearest || !has_columns(layer)) {
-    const int64_t lines = fit_lines(capacity / (length * layer.taps));
     const int64_t limit = method == Method::nearest ? shared_limit : kDefaultSharedBytes;
-    if (length * layer.taps <= limit) {
+    // A strip that shares its sectors with a neighbour is faster than a search in several blocks.
+    for (const int64_t segment_bytes : {kSectorBytes, 0}) {
+      if (length * layer.taps > limit) break;
+      const int64_t lines = fit_lines(capacity / (length * layer.taps), segment_bytes);
       const Tiling whole = create_tiling(layer, lines, length);
       if (whole.shared.bytes <= limit) return whole;
     }
   }
   const int64_t columns = method == Method::nearest ? 32 : 64;
-  const int64_t lines = has_columns(layer) ? fit_lines(columns / layer.taps) : 1;
+  const int64_t lines = has_columns(layer) ? fit_lines(columns / layer.taps, kSectorBytes) : 1;
   const int64_t chunk = min_int64(max_int64(capacity / (lines * layer.taps), 1), length);
   return create_tiling(layer, lines,
                        has_columns(layer) && chunk < length ? (chunk - 1) | 1 : chunk);
