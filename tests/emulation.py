@@ -57,6 +57,13 @@ def get_launch_count():
     return _load_library().emulated_launches()
 
 
+def run_device_guard(initial_device, device):
+    """The current device within and after a guard (-1 for none), and if GPU 0 has a context."""
+    result = (ctypes.c_int * 3)()
+    _load_library().run_device_guard(initial_device, device, result)
+    return result[0], result[1], bool(result[2])
+
+
 def count_traffic(call, tensors):
     """Runs `call` on the emulated kernels, and returns each tensor's bytes read and written."""
     library = _load_library(counts_traffic=True)

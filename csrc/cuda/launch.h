@@ -24,25 +24,53 @@ constexpr int kMaxArgumentBytes = 32764;
 template <class T>
 constexpr int kMinBlocks = sizeof(T) == 8 ? 1 : 2;
 
+struct Error : std::runtime_error {
+  const char* reason;  // A constant of the runtime.
+
+  explicit Error(const char* reason)
+      : std::runtime_error(std::string("CUDA error: ") + reason), reason(reason) {}
+};
+
 inline void check(cudaError_t status) {
-  if (status != cudaSuccess) {
-    throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
-  }
+  if (status != cudaSuccess) throw Error(cudaGetErrorString(status));
 }
 
+template <class Function>
+Function* find_driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr));
+  return reinterpret_cast<Function*>(function);
+}
+
+// Makes a device current, and then restores the thread's context, which may be none. Restoring with
+// cudaSetDevice would create a context on GPU 0, which a new thread reports as its device.
 class DeviceGuard {
  public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_));
-    if (previous_ != device_) check(cudaSetDevice(device_));
+  explicit DeviceGuard(int device) {
+    get_driver().get_context(&previous_);
+    int current = -1;
+    if (previous_) check(cudaGetDevice(&current));
+    is_switched_ = current != device;
+    if (is_switched_) check(cudaSetDevice(device));
   }
   ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
+    if (is_switched_) get_driver().set_context(previous_);
   }
   DeviceGuard(const DeviceGuard&) = delete;
 
  private:
-  int device_, previous_ = 0;
+  struct Driver {
+    int (*get_context)(void**) = find_driver_function<int(void**)>("cuCtxGetCurrent");
+    int (*set_context)(void*) = find_driver_function<int(void*)>("cuCtxSetCurrent");
+  };
+
+  static const Driver& get_driver() {
+    static const Driver driver;
+    return driver;
+  }
+
+  void* previous_ = nullptr;
+  bool is_switched_;
 };
 
 // The dynamic shared memory that a block may use: few enough bytes for two blocks on an H100's SM.

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -216,6 +217,14 @@ def test_resnet50_steps_and_projects_in_five_launches(cuda, p, memory_format, tm
     launches = [e["name"] for e in events if e.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
     assert 2 <= len(launches) <= 5, launches
     assert max(constraint.norms().values()) <= 0.5
+
+
+@absolute_sums
+def test_a_thread_without_a_context_can_launch(cuda, p):
+    weight = torch.ones(32, 32, device=cuda)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(project_, weight, 8.0, p, method="rescale").result()
+    assert weight.unique().tolist() == pytest.approx([0.25])
 
 
 def test_noise_is_the_cpus(cuda):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from emulation import count_traffic, get_launch_count
+from emulation import count_traffic, get_launch_count, run_device_guard
 from support import absolute_sums, every_method, make_optimizer, run_steps
 from torch import nn
 
@@ -52,3 +52,10 @@ def test_a_fused_step_reads_and_writes_each_array_once(
     )
     size = weight.nbytes
     assert traffic == [(weight_passes * size,) * 2, (size, 0), (size, size), (size, size)]
+
+
+@pytest.mark.parametrize("initial_device", [-1, 0, 1], ids=["new thread", "0", "1"])
+@pytest.mark.parametrize("device", [0, 1])
+def test_a_launch_restores_the_context_and_creates_no_other(initial_device, device):
+    uses_gpu_0 = 0 in (initial_device, device)
+    assert run_device_guard(initial_device, device) == (device, initial_device, uses_gpu_0)

@@ -44,6 +44,10 @@ inline double* dynamic_shared = nullptr;
 constexpr int kDefaultSharedBytes = 48 << 10, kMaxSharedBytes = 99 << 10;
 inline std::set<const void*> large_shared_kernels;
 
+// There are two devices. A context is the address of its device's flag.
+inline std::atomic<bool> has_context[2];
+inline thread_local std::atomic<bool>* current_context = nullptr;
+
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::sync_block(); }
@@ -87,6 +91,7 @@ T __shfl_xor_sync(unsigned /* the whole warp */, T value, int gap) {
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorLaunchFailure };
 using cudaStream_t = struct CUstream_st*;
 struct cudaFuncAttributes {};
+enum { cudaEnableDefault };
 enum { cudaDevAttrMaxSharedMemoryPerBlockOptin, cudaFuncAttributeMaxDynamicSharedMemorySize };
 
 inline const char* cudaGetErrorString(cudaError_t status) {
@@ -94,10 +99,25 @@ inline const char* cudaGetErrorString(cudaError_t status) {
                                                  : "some threads did not reach a barrier";
 }
 
-// The tensors are the CPU's, whose index is of no account.
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+// As since CUDA 12, this creates the device's context. The CPU's tensors have the index 0 or -1.
+inline cudaError_t cudaSetDevice(int device) {
+  emulator::current_context = &emulator::has_context[device > 0];
+  *emulator::current_context = true;
+  return cudaSuccess;
+}
 inline cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+  *device = emulator::current_context == &emulator::has_context[1];
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, int, int,
+                                                    void*) {
+  const auto get = [](void** context) { return *context = emulator::current_context, 0; };
+  const auto set = [](void* context) {
+    return emulator::current_context = static_cast<std::atomic<bool>*>(context), 0;
+  };
+  *function = strcmp(name, "cuCtxGetCurrent") == 0 ? reinterpret_cast<void*>(+get)
+                                                   : reinterpret_cast<void*>(+set);
   return cudaSuccess;
 }
 
