@@ -72,6 +72,7 @@ LK_INLINE void permute_small_group(const Bits<T>* keys, const Bits<T>* values, B
 template <class T>
 LK_INLINE void permute_group(const Bits<T>* keys, const Bits<T>* values, Bits<T>* result,
                              int64_t stride, int size, bool inverse) {
+  LK_NO_UNROLL
   for (int i = 0; i < size; ++i) {
     const Compute<T> own = load_key<T>(keys[i * stride]);
     int rank = 0;

@@ -15,10 +15,14 @@
 
 #ifdef __CUDA_ARCH__
 #define LK_UNROLL _Pragma("unroll")
+// nvcc unrolls most loops four times, which only lengthens the build where they are short.
+#define LK_NO_UNROLL _Pragma("unroll 1")
 #elif defined(__CUDACC__)
 #define LK_UNROLL
+#define LK_NO_UNROLL
 #else
 #define LK_UNROLL _Pragma("GCC unroll 16")
+#define LK_NO_UNROLL
 #endif
 
 namespace lipkern {

@@ -15,6 +15,7 @@ constexpr int kSlots = 3;
 // instructions.
 LK_INLINE double compute_power(double base, uint64_t exponent) {
   double result = 1;
+  LK_NO_UNROLL
   for (; exponent != 0; exponent >>= 1, base *= base) {
     if (exponent & 1) result *= base;
   }

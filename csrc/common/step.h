@@ -84,14 +84,20 @@ bool uses_slot(const StepGroup& group, int slot) {
   return Rule::template prepare<float>(group.get_options<Rule>(), 1, 0, rate).uses_slot(slot);
 }
 
-// What the update of each element needs, computed once per tensor in double precision.
-template <class Rule, class S>
-struct Coefficients {
-  typename Rule::template Coefficients<S> rule;
-  S grad_factor, weight_decay, param_factor, rate, noise;
-  bool has_noise, has_weight_decay;
+// What a traversal needs of a step, whichever its rule.
+struct Traversal {
   NoiseStream stream;
   Dither dither;
+  bool has_noise, has_residual;
+  bool reads[kSlots], writes[kSlots];
+};
+
+// What the update of each element needs, computed once per tensor in double precision.
+template <class Rule, class S>
+struct Coefficients : Traversal {
+  typename Rule::template Coefficients<S> rule;
+  S grad_factor, weight_decay, param_factor, rate, noise;
+  bool has_weight_decay;
 
   LK_INLINE bool writes_slot(int slot) const {
     if constexpr (is_sampler<Rule>) {
@@ -104,7 +110,7 @@ struct Coefficients {
 // Holds any rule's Coefficients, so that a traversal is compiled once for all rules.
 template <class S>
 struct AnyCoefficients {
-  alignas(S) char bytes[18 * sizeof(S) + sizeof(NoiseStream) + sizeof(Dither)];
+  alignas(S) char bytes[18 * sizeof(S) + sizeof(Traversal)];
 
   template <class Rule>
   LK_INLINE void set(const Coefficients<Rule, S>& coefficients) {
@@ -114,6 +120,9 @@ struct AnyCoefficients {
   template <class Rule>
   LK_INLINE const Coefficients<Rule, S>& get() const {
     return *reinterpret_cast<const Coefficients<Rule, S>*>(bytes);
+  }
+  LK_INLINE const Traversal& get_traversal() const {
+    return *reinterpret_cast<const Traversal*>(bytes);
   }
 };
 
@@ -150,6 +159,9 @@ LK_INLINE Coefficients<Rule, Compute<T>> begin_step(const StepGroup& group, cons
     c.rule.relative_error = std::is_same_v<T, BFloat16> ? 0x1p-8f : 0x1p-11f;
     c.rule.absolute_error = std::is_same_v<T, BFloat16> ? 0 : 0x1p-25f;
   }
+  c.has_residual = has_residual<Rule, T>;
+  LK_UNROLL
+  for (int k = 0; k < kSlots; ++k) c.reads[k] = c.rule.uses_slot(k), c.writes[k] = c.writes_slot(k);
   return c;
 }
 

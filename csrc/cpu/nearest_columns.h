@@ -147,8 +147,10 @@ class ColumnProjector {
   LK_INLINE Totals<S> sum_panel(const Panel& panel, Pass pass) const {
     if (panel.count == 0) return {};
     if (packed_) {
-      return sum_vectors<S>(Contiguous<S>{panel.packed}, 0, layer_.rows, pass, panel.threshold,
-                            threads_);
+      const Contiguous<S> at{panel.packed};
+      return layer_.rows > kPiece
+                 ? sum_vectors<S>(at, 0, layer_.rows, pass, panel.threshold, threads_)
+                 : sum_piece<S>(at, 0, layer_.rows, pass, panel.threshold);
     }
     const auto at = [tail = Tail<T>(panel.count, end_), from = weight_ + panel.offset,
                      pitch = layer_.width()](int64_t row) { return tail(from + row * pitch); };

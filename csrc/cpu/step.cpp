@@ -113,9 +113,8 @@ template <class T>
 struct Updater {
   AnyCoefficients<Compute<T>> coefficients;
   decltype(&update_vectors<Adam, T>) kernel;
-  NoiseStream stream;
-  bool has_noise;
 
+  bool has_noise() const { return coefficients.get_traversal().has_noise; }
   void operator()(const Span<T>& span, int64_t count, const float* noise, int64_t element) const {
     kernel(coefficients, span, count, noise, element);
   }
@@ -123,11 +122,10 @@ struct Updater {
 
 // As `begin_step`.
 template <class Rule, class T>
-Updater<T> begin_update(const StepGroup& group, const StepJob& job, double grad_scale) {
-  const auto c = begin_step<Rule, T>(group, job, grad_scale);
-  Updater<T> updater{{}, update_vectors<Rule, T>, c.stream, c.has_noise};
-  updater.coefficients.set(c);
-  return updater;
+void begin_update(const StepGroup& group, const StepJob& job, double grad_scale,
+                  Updater<T>& updater) {
+  updater.coefficients.set(begin_step<Rule, T>(group, job, grad_scale));
+  updater.kernel = update_vectors<Rule, T>;
 }
 
 template <class T>
@@ -186,26 +184,26 @@ LK_SINGLE_INSTANCE void update_range(const Updater<T>& updater, const StepJob& j
                                      int64_t last) {
   Scratch<T> scratch;
   const bool converts = job.grad_dtype != kDtype<T>;
-  const int64_t alignment = updater.has_noise || converts ? kBlock : kNoiselessBlocks * kBlock;
+  const int64_t alignment = updater.has_noise() || converts ? kBlock : kNoiselessBlocks * kBlock;
   for (int64_t count; first < last; first += count) {
     const int64_t element = job.offset + first;
     count = min_int64(last - first, alignment - (element & (alignment - 1)));
     Span<T> span = get_span<T>(job, first);
     if (converts) convert_gradient(job, first, count, scratch.grad, span);
     const int skipped = int(element % kBlock);
-    if (updater.has_noise) {
+    if (updater.has_noise()) {
       // Memory would be idle while the noise is generated, so the block is prefetched then.
       const auto fetch = [&](int i) __attribute__((always_inline)) {
         prefetch<16>(span, i, [&](int k) { return span.state[k] != nullptr; });
       };
-      generate_noise(updater.stream, element / kBlock, skipped, int(skipped + count), scratch.noise,
-                     fetch);
+      generate_noise(updater.coefficients.get_traversal().stream, element / kBlock, skipped,
+                     int(skipped + count), scratch.noise, fetch);
     }
     const int64_t body = count - count % kStride<T>;
     if (body != 0) updater(span, body, scratch.noise + skipped, element);
     if (body == count) continue;
     // Uninitialised padding could hold subnormal numbers, which are slow.
-    if (updater.has_noise) std::fill_n(scratch.noise + skipped + count, kStride<T>, 0.f);
+    if (updater.has_noise()) std::fill_n(scratch.noise + skipped + count, kStride<T>, 0.f);
     if (converts) std::fill_n(scratch.grad + count, kStride<T>, Compute<T>(0));
     update_tail(updater, span, body, int(count - body), scratch.noise + skipped, element);
   }
@@ -216,19 +214,20 @@ void update_tensors(int threads, const Step& step) {
   decltype(&begin_update<Adam, T>) begin_job = nullptr;
   with_rule(step.rule, [&]<class Rule>(Rule) { begin_job = begin_update<Rule, T>; });
   const std::vector<StepJob>& jobs = step.jobs;
-  std::vector<Updater<T>> updaters;
+  std::vector<Updater<T>> updaters(jobs.size());
   std::vector<size_t> layer_jobs(step.layers.size());
   // The cost of the jobs without a layer that precede each job, in noiseless elements.
-  std::vector<int64_t> starts = {0};
-  updaters.reserve(jobs.size());
-  starts.reserve(jobs.size() + 1);
-  const auto get_cost = [&](size_t j) { return updaters[j].has_noise ? kNoiseCost : 1; };
+  std::vector<int64_t> starts(jobs.size() + 1);
+  const auto get_cost = [&](size_t j) { return updaters[j].has_noise() ? kNoiseCost : 1; };
   for (size_t j = 0; j < jobs.size(); ++j) {
     const StepJob& job = jobs[j];
-    updaters.push_back(job.step ? begin_job(step.groups[job.group], job, step.grad_scale.get())
-                                : updaters.back());
+    if (job.step) {
+      begin_job(step.groups[job.group], job, step.grad_scale.get(), updaters[j]);
+    } else {
+      updaters[j] = updaters[j - 1];
+    }
     if (job.layer >= 0) layer_jobs[job.layer] = j;
-    starts.push_back(starts.back() + (job.layer < 0 ? job.size * get_cost(j) : 0));
+    starts[j + 1] = starts[j] + (job.layer < 0 ? job.size * get_cost(j) : 0);
   }
 
   // A thread gets the same elements at every step, so a small model stays in that core's caches.

@@ -10,8 +10,11 @@ constexpr int kGroupsPerThread = 4;
 template <class T, class Index>
 __global__ void __launch_bounds__(kThreads) permute_elements(const GroupPermutation p) {
   const Index inner = Index(p.inner), count = Index(p.groups) * inner;
-  permute_visited<T>(p, [&](auto, auto f) {
-    LK_UNROLL
+  permute_visited<T>(p, [&](auto size, auto f) {
+    // Small groups have so little work that the loads of several should overlap.
+    [[maybe_unused]] constexpr int unrolled =
+        std::is_integral_v<decltype(size)> ? 1 : kGroupsPerThread;
+#pragma unroll unrolled
     for (int k = 0; k < kGroupsPerThread; ++k) {
       const Index index = (Index{blockIdx.x} * kGroupsPerThread + k) * kThreads + threadIdx.x;
       if (index < count) f(index + index / inner * inner * Index(p.size - 1), inner);

@@ -128,6 +128,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks<T>)
     if (status < 2 * round) return;
     const int units = tile.count_own_units();
     volatile double* const search = task.search + 2 * location.first_line * count_units(task.layer);
+    LK_NO_UNROLL
     for (int unit = threadIdx.x; unit < units; unit += blockDim.x) {
       tile.shared.thresholds[unit] = search[unit];
       tile.shared.norms[unit] = search[units + unit];
@@ -149,6 +150,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks<T>)
 
     __threadfence();
     const int lanes = count_chunk_lanes(task.tiling), sums = location.lines * task.layer.patterns;
+    LK_NO_UNROLL
     for (int base = 0; base < sums; base += kThreads / lanes) {
       const int i = base + threadIdx.x / lanes;
       const int64_t index = location.first_line * task.layer.patterns + i;
@@ -162,6 +164,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks<T>)
     __syncthreads();
     double largest = 0;
     const bool is_active = tile.update_units(1, true, largest);
+    LK_NO_UNROLL
     for (int unit = threadIdx.x; unit < units; unit += blockDim.x) {
       search[unit] = tile.shared.thresholds[unit];
       search[units + unit] = tile.shared.norms[unit];
@@ -176,6 +179,7 @@ template <class T>
 __device__ void scale_chunk(T* weight, int count, Compute<T> factor) {
   constexpr int n = 16 / sizeof(T), together = 4;
   const int packed = is_aligned<Pack<T, n>>(weight) ? count - count % n : 0;
+  LK_NO_UNROLL
   for (int first = threadIdx.x * n; first < packed; first += together * kThreads * n) {
     Pack<T, n> packs[together];
     LK_UNROLL
@@ -192,6 +196,7 @@ __device__ void scale_chunk(T* weight, int count, Compute<T> factor) {
       store_pack(weight + i, packs[k]);
     }
   }
+  LK_NO_UNROLL
   for (int i = packed + threadIdx.x; i < count; i += kThreads) {
     weight[i] = to_storage<T>(load_value(weight[i]) * factor);
   }

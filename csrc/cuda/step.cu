@@ -12,8 +12,8 @@ constexpr int kChunk = 4096;
 constexpr int kJobsPerLaunch = 192;
 constexpr int kGroupsPerLaunch = 64;
 
-// A kernel serves every rule, since most of its code is the projection's. All threads of a launch
-// take the same branch.
+// A kernel serves every rule, since their arithmetic is a small part of its code. All threads of a
+// launch take the same branch.
 template <class F>
 __device__ __forceinline__ void with_rule_at(int index, F f) {
   find_rule([&](auto rule, int i) { return i == index && (f(rule), true); });
@@ -78,11 +78,12 @@ __global__ void prepare_step(const __grid_constant__ Preparation<T> p) {
 }
 
 // Updates the state in global memory, and returns the new parameters.
-template <class Rule, class T>
-__device__ __forceinline__ Pack<T, 4> update_quad(const Task<T>& task, const Quad& quad) {
+template <class T>
+__device__ __forceinline__ Pack<T, 4> update_quad(int rule_index, const Task<T>& task,
+                                                  const Quad& quad) {
   using S = Compute<T>;
   const StepJob& job = task.job;
-  const Coefficients<Rule, S>& c = task.coefficients.template get<Rule>();
+  const Traversal& c = task.coefficients.get_traversal();
   const int64_t element = job.offset + quad.first;
 
   // The loads are in flight while the noise is generated.
@@ -92,7 +93,7 @@ __device__ __forceinline__ Pack<T, 4> update_quad(const Task<T>& task, const Qua
   Pack<S, 4> states[kSlots] = {};
   LK_UNROLL
   for (int k = 0; k < kSlots; ++k) {
-    if (c.rule.uses_slot(k)) states[k] = quad.load<S>(job.state[k]);
+    if (c.reads[k]) states[k] = quad.load<S>(job.state[k]);
   }
   float xi[4] = {};
   if (c.has_noise) {
@@ -115,31 +116,28 @@ __device__ __forceinline__ Pack<T, 4> update_quad(const Task<T>& task, const Qua
                  [&](auto type) { convert_gradient(quad.load<decltype(type)>(job.grad)); });
   }
 
-  S next[4];
-  LK_UNROLL
-  for (int j = 0; j < 4; ++j) {
-    S state[kSlots] = {states[0].at[j], states[1].at[j], states[2].at[j]};
-    next[j] = update_parameter(c, load_value(param.at[j]), grad[j], state, S(xi[j]));
-    LK_UNROLL
-    for (int k = 0; k < kSlots; ++k) states[k].at[j] = state[k];
-  }
-  if constexpr (has_residual<Rule, T>) {
+  S next[4] = {};
+  with_rule_at(rule_index, [&](auto rule) {
+    const auto& coefficients = task.coefficients.template get<decltype(rule)>();
     LK_UNROLL
     for (int j = 0; j < 4; ++j) {
-      param.at[j] = to_storage<T>(next[j], kNearestDither);
+      S state[kSlots] = {states[0].at[j], states[1].at[j], states[2].at[j]};
+      next[j] = update_parameter(coefficients, load_value(param.at[j]), grad[j], state, S(xi[j]));
+      LK_UNROLL
+      for (int k = 0; k < kSlots; ++k) states[k].at[j] = state[k];
+    }
+  });
+  LK_UNROLL
+  for (int j = 0; j < 4; ++j) {
+    const uint32_t dither = c.dither.at(uint32_t(element + j), uint32_t(element >> 32));
+    param.at[j] = to_storage<T>(next[j], c.has_residual ? kNearestDither : dither);
+    if (is_16_bit<T> && c.has_residual) {
       states[Sampler::kResidual].at[j] = next[j] - load_value(param.at[j]);
     }
   }
   LK_UNROLL
   for (int k = 0; k < kSlots; ++k) {
-    if (c.writes_slot(k)) quad.store(job.state[k], states[k]);
-  }
-  if constexpr (!has_residual<Rule, T>) {
-    LK_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      param.at[j] =
-          to_storage<T>(next[j], c.dither.at(uint32_t(element + j), uint32_t(element >> 32)));
-    }
+    if (c.writes[k]) quad.store(job.state[k], states[k]);
   }
   return param;
 }
@@ -177,15 +175,13 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks<T>) update_tensors(con
 
   const Task<T>& task = shared_task.get();
   const bool search = global_layer && pass.is_nearest && layer.tiling.chunks == 1;
-  with_rule_at(pass.rule_index, [&](auto rule) {
-#pragma unroll 1
-    for (QuadCursor cursor(location.segments); cursor.is_valid(); cursor.advance()) {
-      const Quad quad = cursor.get();
-      const Pack<T, 4> param = update_quad<decltype(rule)>(task, quad);
-      if (task.job.layer >= 0) Tile<T>(layer, location, memory).put(quad, param);
-      if (!search) quad.store(task.job.param, param);
-    }
-  });
+  LK_NO_UNROLL
+  for (QuadCursor cursor(location.segments); cursor.is_valid(); cursor.advance()) {
+    const Quad quad = cursor.get();
+    const Pack<T, 4> param = update_quad(pass.rule_index, task, quad);
+    if (task.job.layer >= 0) Tile<T>(layer, location, memory).put(quad, param);
+    if (!search) quad.store(task.job.param, param);
+  }
   if (task.job.layer < 0) return;
   const Tile<T> tile(layer, location, memory);
   tile.process(layer, pass.layers + task.job.layer, search);

@@ -115,6 +115,7 @@ struct LayerTask {
 
 // Lane 0 gets the maximum of the warp's first `count` lanes. The whole warp must call this.
 __device__ __forceinline__ double reduce_warp_maximum(double value, int count) {
+  LK_NO_UNROLL
   for (int gap = round_up_lanes(count, kWarp) / 2; gap > 0; gap /= 2) {
     value = max_propagate_nan(value, __shfl_xor_sync(~0u, value, gap));
   }
@@ -208,7 +209,7 @@ struct Tile {
 
   __device__ __forceinline__ void store() const {
     const int stride = at.segments.inner;
-#pragma unroll 1
+    LK_NO_UNROLL
     for (QuadCursor cursor(at.segments); cursor.is_valid(); cursor.advance()) {
       const Quad quad = cursor.get();
       Pack<T, 4> pack = {};
@@ -223,6 +224,7 @@ struct Tile {
 
   // Ends with a barrier, after which the values are visible too.
   __device__ __forceinline__ void begin_search() const {
+    LK_NO_UNROLL
     for (int unit = threadIdx.x; unit < count_own_units(); unit += blockDim.x) {
       shared.thresholds[unit] = 0;
       shared.active[unit] = true;
@@ -240,6 +242,7 @@ struct Tile {
       for (int i = first; i < length; i += stride) sum += double(run[i]) * double(run[i]);
       return;
     }
+    LK_NO_UNROLL
     for (int i = first; i < length; i += 8 * stride) {
       S terms[8];
       LK_UNROLL
@@ -258,6 +261,7 @@ struct Tile {
     const auto* table = static_cast<const TapCount*>(layer.extra);
     const int lanes = tiling.lanes, parts = tiling.parts, total = at.lines * layer.patterns * parts;
     const int warp_first = threadIdx.x / kWarp * kWarp / lanes;
+    LK_NO_UNROLL
     for (int base = 0; base + warp_first < total; base += blockDim.x / lanes) {
       const int item = base + threadIdx.x / lanes, part = item % parts;
       const int line = item / parts / layer.patterns, pattern = item / parts % layer.patterns;
@@ -265,6 +269,7 @@ struct Tile {
       const bool is_active = item < total && shared.active[unit];
       double sum = 0;
       float count = 0;
+      LK_NO_UNROLL
       for (int i = 0; is_active && i < layer.pattern_length; ++i) {
         const TapCount use = has_columns(layer) && table ? table[pattern * layer.pattern_length + i]
                                                          : TapCount{i, 1};
@@ -288,6 +293,7 @@ struct Tile {
   __device__ __forceinline__ void add_parts(int index, int parts, double& sum,
                                             double& count) const {
     sum = count = 0;
+    LK_NO_UNROLL
     for (int i = index * parts; i < (index + 1) * parts; ++i) {
       sum += shared.sums[i];
       count += shared.counts[i];
@@ -299,9 +305,11 @@ struct Tile {
   __device__ __forceinline__ bool update_units(int parts, bool search, double& largest) const {
     const int patterns = layer.patterns / count_units(layer);
     bool is_active = false;
+    LK_NO_UNROLL
     for (int unit = threadIdx.x; unit < count_own_units(); unit += blockDim.x) {
       if (!shared.active[unit]) continue;
       double norm = 0, step = 0, sum, count;
+      LK_NO_UNROLL
       for (int i = unit * patterns; i < (unit + 1) * patterns; ++i) {
         add_parts(i, parts, sum, count);
         norm = max_propagate_nan(norm, sum);
@@ -328,6 +336,7 @@ struct Tile {
     const int runs = layer.disjoint_patterns ? layer.pattern_length : layer.taps;
     const int lanes =
         tiling.lanes * (tiling.parts > 1 ? round_up_lanes(tiling.parts, kThreads / kWarp) : 1);
+    LK_NO_UNROLL
     for (int unit = threadIdx.x; unit < count_own_units(); unit += blockDim.x) {
       const double norm = shared.norms[unit];
       shared.norms[unit] = layer.sum == Sum::diagonal
@@ -336,6 +345,7 @@ struct Tile {
     }
     __syncthreads();
     bool is_changed = false;
+    LK_NO_UNROLL
     for (int item = threadIdx.x / lanes; item < count_own_units() * runs;
          item += blockDim.x / lanes) {
       const int unit = item / runs, line = unit / count_units(layer);
@@ -356,6 +366,7 @@ struct Tile {
   __device__ __forceinline__ void store_partials(const LayerTask& task, bool with_counts) const {
     double* const partials =
         task.partials + at.first_line * layer.patterns * tiling.chunks + at.chunk;
+    LK_NO_UNROLL
     for (int i = threadIdx.x; i < at.lines * layer.patterns; i += blockDim.x) {
       double sum, count;
       add_parts(i, tiling.parts, sum, count);
