@@ -3,7 +3,9 @@
 `pytest` runs the cases on `PRIMARY_BACKENDS`. `pytest --extended` adds those marked `extended`.
 """
 
+import gc
 import os
+import socket
 
 import hypothesis
 import pytest
@@ -93,6 +95,26 @@ def pytest_collection_modifyitems(config, items):
         (deselected if is_excluded else selected).append(item)
     config.hook.pytest_deselected(items=deselected)
     items[:] = selected
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector from scanning torch's modules and the cases over and over."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def block_network(request, monkeypatch):
+    """Only a test marked `download` may resolve a remote host."""
+    resolve_host = socket.getaddrinfo
+
+    def resolve_local_host(host, *arguments, **options):
+        if host not in (None, "localhost", "127.0.0.1", "::1"):
+            pytest.fail(f"a test that connects to {host!r} needs the download marker")
+        return resolve_host(host, *arguments, **options)
+
+    if not request.node.get_closest_marker("download"):
+        monkeypatch.setattr(socket, "getaddrinfo", resolve_local_host)
 
 
 @pytest.fixture

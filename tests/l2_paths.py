@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from oracles import compute_jacobian, randomize_parameters
+from oracles import compute_true_norm, randomize_parameters
 from torch import nn
 
 PATHS = {
@@ -59,6 +59,4 @@ def make_layer(path, device, dtype=torch.float32):
 @functools.cache
 def get_true_norm(path):
     layer, size = make_layer(path, "cpu")
-    matrix = compute_jacobian(layer, size) if size else layer.weight.detach().double()
-    gram = matrix @ matrix.T if len(matrix) < matrix.shape[1] else matrix.T @ matrix
-    return torch.linalg.eigvalsh(gram)[-1].sqrt().item()
+    return compute_true_norm(layer if size else layer.weight, 2, size)

@@ -36,6 +36,9 @@ def compute_true_norm(layer, p, input_size=None):
     matrix = layer.detach().cpu().double() if is_matrix else compute_jacobian(layer, input_size)
     if isinstance(p, tuple):
         return matrix.norm(dim=1).max().item()
+    if p == 2 and matrix.numel():  # As accurate as an SVD for the largest value, and faster.
+        gram = matrix @ matrix.T if len(matrix) < matrix.shape[1] else matrix.T @ matrix
+        return torch.linalg.eigvalsh(gram)[-1].sqrt().item()
     return torch.linalg.matrix_norm(matrix, p).item()
 
 

@@ -10,6 +10,10 @@ from pathlib import Path
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+# httpcore2 2.19 raises OverflowError for a connection timeout of 2³¹ ms or more.
+if _timeout_seconds := os.environ.get("HF_HUB_ETAG_TIMEOUT"):
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(_timeout_seconds), 3600))
+
 # Without a bytecode cache, every worker and subprocess would compile torch's source again.
 if sys.dont_write_bytecode and not os.path.exists(importlib.util.find_spec("torch").cached):
     sys.pycache_prefix = str(Path(__file__).resolve().parents[1] / "build/pycache")

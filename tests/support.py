@@ -47,6 +47,14 @@ every_half = pytest.mark.parametrize("dtype", HALVES, ids=str)
 best_backends = pytest.mark.parametrize("device", PRIMARY_BACKENDS, indirect=True)
 
 
+def extend_cases(values, default_count=1):
+    """Values for `parametrize`. Those after the first `default_count` are marked `extended`."""
+    return [
+        pytest.param(value, marks=[pytest.mark.extended] * (index >= default_count))
+        for index, value in enumerate(values)
+    ]
+
+
 def make_optimizer(name, params, **options):
     defaults = {"lr": 0.01, "sigma": 0.1, "seed": 7, **FULL_STATE[name]}
     return getattr(optim, f"Langevin{name}")(params, **defaults | options)
@@ -62,10 +70,14 @@ def make_torch_optimizer(name, params, **options):
     return getattr(torch.optim, name)(params, **defaults | options)
 
 
+@functools.lru_cache(maxsize=64)
+def _sample_normal(shape, seed):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
 def randn(*shape, seed=0, device="cpu", dtype=torch.float32):
     """The same values on every device."""
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-    return values.to(device, dtype)
+    return _sample_normal(shape, seed).to(device, dtype, copy=True)
 
 
 def make_parameters(*shapes, device="cpu", dtype=torch.float32):

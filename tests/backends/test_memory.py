@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from backend_registry import BEST_CPU_BACKEND, L2_BACKENDS
+from backend_registry import L2_BACKENDS
 from support import (
     INF,
     absolute_sums,
@@ -21,6 +21,7 @@ from support import (
     every_dtype,
     every_method,
     every_p,
+    extend_cases,
     make_constrained_training,
     make_optimizer,
     run_steps,
@@ -41,6 +42,7 @@ def read_proc_bytes(file, field):
 
 
 @best_backends
+@pytest.mark.extended
 def test_more_than_2_to_the_31_elements(device):
     rows, columns = 2**16 + 1, 2**15 + 1
     on_gpu = device.type == "cuda"
@@ -131,16 +133,8 @@ def test_a_step_makes_no_temporary_the_size_of_a_parameter(device, p, dtype, met
     assert measure_peak_growth(optimizer.step, device) < 0.1 * size
 
 
-@pytest.mark.parametrize(
-    ("p", "device"),
-    [
-        (1, BEST_CPU_BACKEND),
-        (2, BEST_CPU_BACKEND),
-        (1, "cuda"),
-        pytest.param(2, "cuda", marks=pytest.mark.extended),
-    ],
-    indirect=["device"],
-)
+@best_backends
+@pytest.mark.parametrize("p", extend_cases([1, 2]))
 def test_10000_steps_leak_no_memory(device, p):
     model, optimizer, _ = make_constrained_training(p, device)
     run_steps(optimizer, 1)

@@ -15,6 +15,7 @@ from certify_oracles import (
     randomize_batch_norms,
     sample_jacobians,
 )
+from support import extend_cases
 from torch import nn
 
 from lipkern import certify
@@ -96,7 +97,7 @@ def make_random_link(rng):
     return rng.choice(ACTIVATIONS) if rng.random() < 0.5 else rng.choices(others, (1, 1, 5))[0]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", extend_cases(range(20), 4))
 def test_random_chain(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -16,6 +16,7 @@ def add_examples_to_path(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
 
 
+@pytest.mark.extended
 def test_caps_increase_certified_accuracy(tmp_path, monkeypatch, capsys):
     plot = tmp_path / "plot.png"
     monkeypatch.setattr("sys.argv", ["example", "--digits", "--epochs", "12", "--plot", str(plot)])

@@ -16,6 +16,7 @@ from certify_oracles import (
     randomize_batch_norms,
     sample_jacobians,
 )
+from support import extend_cases
 from torch import nn
 
 from lipkern import certify
@@ -67,7 +68,7 @@ def make_random_graph(seed):
     return randomize_batch_norms(LambdaModule(forward, blocks=blocks))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", extend_cases(range(24), 4))
 def test_random_graph(seed):
     model = make_random_graph(seed)
     slopes = sample_jacobians(model, SHAPE)
@@ -172,7 +173,7 @@ ARCHITECTURES = {
 }
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", extend_cases(ARCHITECTURES))
 def test_architecture(name):
     model = ARCHITECTURES[name]()
     x = torch.randn((1, 10, 1, 1) if name == "generator" else (1, 3, 16, 16))

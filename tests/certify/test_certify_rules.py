@@ -16,6 +16,7 @@ from certify_oracles import (
     export_graph,
     sample_jacobians,
 )
+from support import extend_cases
 from torch import nn
 
 from lipkern._certify.rules import apply_rule
@@ -94,9 +95,12 @@ def make_random_resampling(rng):
     return LambdaModule(lambda _, x: F.interpolate(x, **options), options=options), (1, *size)
 
 
-def test_resampling_gains_match_the_matrix():
+@pytest.mark.parametrize("indices", extend_cases([slice(40), slice(40, 200)]), ids=str)
+def test_resampling_gains_match_the_matrix(indices):
     rng = random.Random(0)
-    functions, shapes = zip(*(make_random_resampling(rng) for _ in range(200)), strict=True)
+    functions, shapes = zip(
+        *[make_random_resampling(rng) for _ in range(200)][indices], strict=True
+    )
     actual = compute_gains(functions, [(1, *shape) for shape in shapes])
     for f, shape, gain in zip(functions, shapes, actual, strict=True):
         matrix, options = compute_matrix(f, shape), getattr(f, "options", {})

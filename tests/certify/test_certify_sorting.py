@@ -12,6 +12,7 @@ from certify_oracles import (
     compute_matrix_norm,
     sample_jacobians,
 )
+from support import extend_cases
 from torch import nn
 
 from lipkern import certify
@@ -79,7 +80,7 @@ def test_other_concatenations_are_not_mistaken_for_sorting(name):
     assert all(slope <= upper * ROUNDING_FACTOR for upper, slope in results.values())
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", extend_cases(range(12), 3))
 def test_random_concatenation_of_extrema(seed):
     rng = random.Random(seed)
     selectors = [

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from certify_oracles import LambdaModule
+from support import extend_cases
 from torch import nn
 
 from lipkern import certify, register_bound
@@ -51,7 +52,7 @@ def certify_briefly(model):
     return certify(model, X, 2, search_steps=2)
 
 
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("shared", extend_cases([True, False]))
 def test_concurrent_calls(shared):
     models = [make_model()] * 3 if shared else [make_model() for _ in range(3)]
     expected = [certify_briefly(model) for model in models]

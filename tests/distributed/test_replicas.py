@@ -13,6 +13,7 @@ from support import (
     assert_unchanged,
     every_optimizer,
     every_p,
+    extend_cases,
     make_input_batch,
     make_optimizer,
     make_sampler,
@@ -252,7 +253,7 @@ def test_zero_with_added_groups_and_a_resume_is_the_plain_optimiser(world, name)
 
 
 @parametrize_world(TWO)
-@every_p
+@pytest.mark.parametrize("p", extend_cases([1, 2, INF]))
 def test_the_functions_still_compile_to_one_graph(world, p):
     def measure_and_project(layer):
         return lipkern.operator_norm(layer, p).detach(), lipkern.project_(layer, 0.25, p)

@@ -17,6 +17,7 @@ from support import (
     every_optimizer,
     every_p,
     every_sampler,
+    extend_cases,
     make_input_batch,
     make_optimizer,
     make_sampler,
@@ -275,7 +276,7 @@ def test_capped_steps_follow_one_process(world, p, method):
 
 @parametrize_world(THREE, NCCL)
 @every_p
-@pytest.mark.parametrize("compute_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("compute_dtype", extend_cases([torch.bfloat16, torch.float32]), ids=str)
 def test_real_training_with_evaluation_keeps_the_caps(world, p, compute_dtype):
     whole = make_small_model(world.device)
     del whole[1]
@@ -423,7 +424,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(world, p, fused):
 
 @parametrize_world(FOUR)
 @every_p
-@pytest.mark.parametrize("outer", ["replicate", "shard"])
+@pytest.mark.parametrize("outer", extend_cases(["replicate", "shard"]))
 def test_two_dimensional_meshes(world, p, outer):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
     whole = make_small_model()
@@ -446,7 +447,7 @@ def test_two_dimensional_meshes(world, p, outer):
 
 @parametrize_world(THREE)
 @pytest.mark.parametrize("p", [2, INF])
-@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("flatten", extend_cases([False, True]))
 def test_a_distributed_checkpoint_resumes_at_any_world_size(world, p, flatten, tmp_path):
     options = StateDictOptions(flatten_optimizer_state_dict=flatten)
 

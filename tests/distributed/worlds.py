@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import importlib
 import multiprocessing
 import os
@@ -34,8 +35,18 @@ SHARED_GPU, NCCL = WorldConfig(2, "cuda"), WorldConfig(1, "cuda", "nccl")
 
 
 def parametrize_world(*configs):
-    """Runs a test with each config. Its `world` argument is the rank's `RankContext`."""
-    params = [pytest.param(k, marks=[pytest.mark.gpu] * (k.device == "cuda")) for k in configs]
+    """Runs a test with each config. Its `world` argument is the rank's `RankContext`.
+
+    Of the configs on the CPU, only the largest is in the default run.
+    """
+    max_cpu_size = max((config.size for config in configs if config.device == "cpu"), default=0)
+
+    def list_marks(config):
+        if config.device == "cuda":
+            return [pytest.mark.gpu]
+        return [pytest.mark.extended] * (config.size < max_cpu_size)
+
+    params = [pytest.param(config, marks=list_marks(config)) for config in configs]
     return pytest.mark.parametrize("world", params, indirect=True, ids=str)
 
 
@@ -106,6 +117,7 @@ class WorkerPool:
 
 
 def _run_worker(pipe, config, rank, store):
+    gc.freeze()  # A collection would copy every page that the rank shares with the fork server.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)

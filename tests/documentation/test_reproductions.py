@@ -49,6 +49,7 @@ def write_runs(results_path, runs):
     results_path.write_text("".join(json.dumps(run) + "\n" for run in runs))
 
 
+@pytest.mark.extended
 def test_layer_langevin_resumes_to_the_same_results(run_study, results_path):
     printed, runs = run_study("layer_langevin"), read_runs(results_path)
     assert len(runs) == 2 * 15
@@ -122,6 +123,7 @@ def test_the_full_size_cnn_has_the_layers_of_the_paper(import_example):
     assert [layer.p for layer in model if isinstance(layer, nn.Dropout)] == [0.2, 0.2, 0.5]
 
 
+@pytest.mark.extended
 def test_together_stops_the_noise_at_noise_until(run_study, results_path):
     assert run_study("together").count("none") == 4
     row_sums = {}

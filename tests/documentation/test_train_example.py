@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import extend_cases
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -23,8 +24,10 @@ def run_example(monkeypatch):
 
 
 @pytest.mark.parametrize("device_name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("p", "cap"), [("1", 96), ("2", 3), ("inf", 12)])
-@pytest.mark.parametrize("method", ["nearest", "rescale"])
+@pytest.mark.parametrize(
+    ("p", "cap"), [pytest.param("1", 96, marks=pytest.mark.extended), ("2", 3), ("inf", 12)]
+)
+@pytest.mark.parametrize("method", extend_cases(["nearest", "rescale"]))
 def test_model_learns_within_caps_that_bind(run_example, capsys, device_name, p, cap, method):
     pytest.importorskip("sklearn")
     run_example(
@@ -65,6 +68,7 @@ def test_examples_use_only_public_names():
         assert not re.search(r"lipkern[\w.]*(\.| import .*\b)_[A-Za-z]", source), path.name
 
 
+@pytest.mark.extended
 def test_compare_methods_favours_the_nearest_point(monkeypatch, tmp_path, capsys):
     pytest.importorskip("sklearn")
     monkeypatch.syspath_prepend(EXAMPLES)

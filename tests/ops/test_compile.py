@@ -7,6 +7,7 @@ from support import (
     assert_same,
     best_backends,
     every_p,
+    extend_cases,
     make_constrained_training,
     make_small_model,
     randn,
@@ -47,7 +48,7 @@ def run_penalty_and_projection(model, p, wrap):
 
 
 @pytest.mark.parametrize("p", [1, 2, INF, (2, INF)], ids=str)
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("dynamic", extend_cases([None, True]))
 def test_functions_compile_to_one_graph(device, p, dynamic):
     def wrap(function):
         return torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
@@ -58,6 +59,7 @@ def test_functions_compile_to_one_graph(device, p, dynamic):
     )
 
 
+@pytest.mark.extended
 def test_inductor_keeps_the_order_of_reads_and_writes(device):
     def work(weight):
         before = operator_norms([weight], 1)

@@ -16,6 +16,7 @@ from support import (
     every_half,
     every_layout,
     every_sampler,
+    extend_cases,
     make_parameters,
     make_sampler,
     make_small_model,
@@ -24,6 +25,7 @@ from support import (
     sample_noise,
     set_gradients,
     take_snapshot,
+    use_threads,
 )
 from torch import nn
 
@@ -61,7 +63,7 @@ def test_steps_follow_the_documented_update(device, name, dtype):
 
 @best_backends
 @every_sampler
-@pytest.mark.parametrize("localization", [0.0, 3.0])
+@pytest.mark.parametrize("localization", extend_cases([3.0, 0.0]))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_gaussians_with_unequal_variances(device, name, dtype, localization):
     """A step's noise is less than bfloat16's spacing at the mean."""
@@ -71,11 +73,12 @@ def test_gaussians_with_unequal_variances(device, name, dtype, localization):
     param = nn.Parameter(torch.full((3, 4096), start, device=device, dtype=dtype))
     options = {"lr": lr, "temperature": temperature, "localization": localization}
     sampler, samples = make_sampler(name, [param], **options), []
-    for step in range(7000):
-        param.grad = (curvatures * (param.detach() - mean)).to(dtype)
-        sampler.step()
-        if step >= 3000 and step % 100 == 0:
-            samples.append(param.detach().float().clone())
+    with use_threads(1):  # Waking a second thread takes longer than so small a step.
+        for step in range(7000):
+            param.grad = (curvatures * (param.detach() - mean)).to(dtype)
+            sampler.step()
+            if step >= 3000 and step % 100 == 0:
+                samples.append(param.detach().float().clone())
     samples, precisions = torch.cat(samples, 1), curvatures[:, 0] + localization
     means = (curvatures[:, 0] * mean + localization * start) / precisions
     torch.testing.assert_close(samples.var(1), temperature / precisions, rtol=0.03, atol=0)
@@ -143,6 +146,7 @@ def regression():
 
 
 @every_sampler
+@pytest.mark.extended
 def test_a_logistic_regression_agrees_with_metropolis_adjustment(regression, name):
     features, labels, expected = regression
     count, weights, samples = len(labels), nn.Parameter(torch.zeros(1000, 3)), []

@@ -23,6 +23,7 @@ from support import (
     assert_unchanged,
     every_half,
     every_layout,
+    extend_cases,
     randn,
     use_threads,
 )
@@ -91,7 +92,7 @@ def test_a_convolution_that_is_a_matrix_is_clipped_as_one(l2_device, conv):
 
 
 @every_path
-@pytest.mark.parametrize("ratio", [1.2, 1e6])
+@pytest.mark.parametrize("ratio", extend_cases([1.2, 1e6]))
 def test_every_layer_ends_at_its_cap_and_no_farther_than_rescaled(l2_device, path, ratio):
     if dispatch.get_spectral_backend(l2_device) in ("reference", "baseline") and ratio > 2:
         pytest.skip("the window clipping that this adds is the same on every back end")

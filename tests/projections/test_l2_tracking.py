@@ -16,6 +16,7 @@ from oracles import compute_true_norm, randomize_parameters
 from support import (
     assert_same,
     assert_unchanged,
+    extend_cases,
     make_constrained_training,
     randn,
     run_steps,
@@ -208,7 +209,7 @@ def test_a_singular_value_just_above_the_tolerance_is_found(l2_device, method, t
 
 
 @pytest.mark.parametrize("sigma", [0, 0.1])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", extend_cases(range(3)))
 def test_rmsprop_at_its_defaults_cannot_exceed_the_tolerance(l2_device, method, seed, sigma):
     conv = randomize_parameters(nn.Conv2d(8, 8, 3, padding=1), seed).to(l2_device)
     target, x = (randn(*s, seed=seed + 9, device=l2_device) for s in ((8, 8, 3, 3), (16, 8, 7, 7)))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from support import extend_cases
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def run_example(example, network, method, sigma, steps):
     return example.train(network, method, data, sigma=sigma, steps=steps, cap=1.0, seed=0)
 
 
-@pytest.mark.parametrize("sigma", [0, 1e-3])
+@pytest.mark.parametrize("sigma", extend_cases([1e-3, 0]))
 @pytest.mark.parametrize("network", ["MLP", "CNN", "depthwise CNN"])
 def test_caps_hold_to_two_per_cent_at_every_step(example, network, sigma):
     ratios, shrunk = run_example(example, network, "lipkern", sigma, steps=80)
@@ -32,7 +33,7 @@ def test_caps_hold_to_two_per_cent_at_every_step(example, network, sigma):
     assert ratios[shrunk].median() == pytest.approx(1, abs=0.01)
 
 
-@pytest.mark.parametrize("index", range(0, 48, 5))
+@pytest.mark.parametrize("index", extend_cases(range(0, 48, 5), 2))
 def test_random_runs_hold_their_caps(example, index):
     script = importlib.import_module("l2_guarantee")
     case = script.sample_case(0, index)._replace(cap=0.3)
@@ -42,12 +43,14 @@ def test_random_runs_hold_their_caps(example, index):
     assert result.idle_loss < 0.008
 
 
+@pytest.mark.extended
 def test_clipping_gives_the_critic_the_largest_estimate(example):
     critic = importlib.import_module("wasserstein_critic")
     nearest, rescale, spectral_norm = (critic.estimate_distance(way, 200, 0) for way in critic.WAYS)
     assert rescale < spectral_norm < nearest < 1
 
 
+@pytest.mark.extended
 def test_clipping_certifies_more_than_rescaling(example):
     script, data = importlib.import_module("l2_accuracy"), importlib.import_module("image_data")
     splits = [data.Split(F.interpolate(x, 28), y) for x, y in data.digits()]
