@@ -122,7 +122,7 @@ def use_backend(request):
     """Selects a back end by name until the test ends, and returns its device.
 
     "interpreter" is Triton's l2 kernels in its interpreter, with the rest on the best CPU kernels.
-    The test runs on two threads, so that large inputs take the kernels' parallel paths.
+    The CPU kernels run on two threads, so that large inputs take their parallel paths.
     """
     before, patch = _C.get_cpu_backend(), pytest.MonkeyPatch()
 
@@ -140,12 +140,13 @@ def use_backend(request):
             patch.setattr(dispatch, "get_spectral_backend", lambda *_, **__: "triton")
             name = BEST_CPU_BACKEND
         device = torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
+        torch.set_num_threads(1 if name in ("reference", "emulated") else 2)
         if name != "cuda":
             _C.select_cpu_backend(name)
         assert dispatch.get_backend(device) == name
         return device
 
-    with use_threads(2):
+    with use_threads(1):
         yield use
     patch.undo()
     _C.select_cpu_backend(before)

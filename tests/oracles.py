@@ -5,6 +5,7 @@ import math
 
 import torch
 from hypothesis import strategies as st
+from support import use_threads
 from torch import nn
 
 _CONVS = {
@@ -15,6 +16,7 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
 @torch.no_grad()
+@use_threads(1)
 def compute_jacobian(layer, input_size=None):
     """`[output, input]` on the CPU, from the module's own forward pass in eval mode."""
     layer = copy.deepcopy(layer).to("cpu", torch.float64).eval()
@@ -30,6 +32,7 @@ def compute_jacobian(layer, input_size=None):
     return layer(torch.eye(math.prod(shape), dtype=torch.float64).view(-1, *shape)).flatten(1).T
 
 
+@use_threads(1)
 def compute_true_norm(layer, p, input_size=None):
     """The `p` operator norm of a module at `input_size`, or of a matrix."""
     is_matrix = isinstance(layer, torch.Tensor)

@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for sm_90 and prints each one's properties as JSON.
 
+Its argument is the compute dtype, fp32 or fp64.
 A separate program, because the test process runs Triton in interpreter mode.
 """
 
@@ -7,6 +8,7 @@ import itertools
 import json
 import re
 import subprocess
+import sys
 import tempfile
 
 import triton
@@ -51,19 +53,21 @@ def compile_kernel(kernel, compute_dtype, **constants):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
-        text = subprocess.check_output(dump, text=True)
+        # Disassembling is slow, and only the products must use tensor cores.
+        is_product = kernel.fn.__module__ == products.__name__
+        dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", *["-sass"] * is_product]
+        text = subprocess.check_output([*dump, cubin.name], text=True)
     return {
         "registers": int(re.search(r"REG:(\d+)", text)[1]),
         "stack": int(re.search(r"STACK:(\d+)", text)[1]),
         "fp_fusion": compiled.metadata.enable_fp_fusion,
-        "tensor_cores": bool(re.search(r"\b(HGMMA|HMMA|DMMA)", text)),
+        "tensor_cores": is_product and bool(re.search(r"\b(HGMMA|HMMA|DMMA)", text)),
     }
 
 
-def main():
+def main(compute_dtype):
     properties = {}
-    for kernel, compute_dtype in itertools.product(list_kernels(), ("fp32", "fp64")):
+    for kernel in list_kernels():
         choices = {
             "WEIGHT_DTYPE": [tl.float32, tl.bfloat16] if compute_dtype == "fp32" else [tl.float64],
             "TILE_PIXELS": [1, 32],
@@ -78,4 +82,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

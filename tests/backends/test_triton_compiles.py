@@ -1,6 +1,5 @@
 """The Triton kernels compile for Hopper, which the interpreter cannot show."""
 
-import itertools
 import json
 import os
 import re
@@ -24,30 +23,37 @@ def list_launched_kernels():
     return names
 
 
-def test_kernels_compile_without_spills_and_convolutions_use_tensor_cores():
+@pytest.mark.parametrize("compute_dtype", ["fp32", "fp64"])
+def test_kernels_compile_without_spills_and_convolutions_use_tensor_cores(compute_dtype):
     pytest.importorskip("triton")
+    from lipkern._backends.triton.lanczos import _UNFUSED_KERNELS
+
     script = Path(__file__).with_name("compile_triton.py")
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "0"}
-    kernels = json.loads(subprocess.check_output([sys.executable, script], env=environment))
-    compiled = {tuple(label.split()[:2]) for label in kernels}
-    assert compiled == set(itertools.product(list_launched_kernels(), ("fp32", "fp64")))
+    command = [sys.executable, script, compute_dtype]
+    kernels = json.loads(subprocess.check_output(command, env=environment))
+    assert {label.split()[0] for label in kernels} == set(list_launched_kernels())
     for name, properties in kernels.items():
         assert properties["stack"] == 0, name
-        assert properties["fp_fusion"], name
+        assert properties["fp_fusion"] == (name.split()[0] not in _UNFUSED_KERNELS), name
         if name.startswith(("multiply_forward", "multiply_adjoint")):
             assert properties["tensor_cores"] == name.endswith(" 32"), name
 
 
-def test_every_launch_enables_fused_multiply_add(monkeypatch, use_backend):
+def test_every_launch_sets_fused_multiply_add(monkeypatch, use_backend):
+    """test_triton_branches.py checks which kernels are in `_UNFUSED_KERNELS`."""
     use_backend("interpreter")
     from triton.runtime.interpreter import InterpretedFunction
 
-    run_kernel, fusion_options = InterpretedFunction.run, []
+    from lipkern._backends.triton.lanczos import _UNFUSED_KERNELS
+
+    run_kernel, fusion_options = InterpretedFunction.run, set()
 
     def record_launch(kernel, *arguments, **options):
-        fusion_options.append(options.get("enable_fp_fusion"))
+        fusion_options.add((kernel.__name__, options.get("enable_fp_fusion")))
         return run_kernel(kernel, *arguments, **options)
 
     monkeypatch.setattr(InterpretedFunction, "run", record_launch)
     lipkern.operator_norm(nn.Linear(2, 2), p=2)
-    assert set(fusion_options) == {True}
+    assert fusion_options
+    assert fusion_options == {(name, name not in _UNFUSED_KERNELS) for name, _ in fusion_options}

@@ -99,6 +99,7 @@ def test_fourier_bound_is_above_the_norm(case, budget, oversampling):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.extended
 def test_fourier_bound_on_every_short_axis(mode):
     # Boundary effects dominate here, and one wrong frequency out of so few breaks the bound.
     cases = itertools.product(range(1, 9), (2, 3, 4), (1, 2, 3), (1, 2, 3), (0, 1, 3))

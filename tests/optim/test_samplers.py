@@ -64,7 +64,7 @@ def test_steps_follow_the_documented_update(device, name, dtype):
 @best_backends
 @every_sampler
 @pytest.mark.parametrize("localization", extend_cases([3.0, 0.0]))
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", extend_cases([torch.bfloat16, torch.float32]), ids=str)
 def test_gaussians_with_unequal_variances(device, name, dtype, localization):
     """A step's noise is less than bfloat16's spacing at the mean."""
     curvatures = torch.tensor([[1.0], [2.0], [8.0]], device=device)

@@ -38,8 +38,8 @@ def test_random_runs_hold_their_caps(example, index):
     script = importlib.import_module("l2_guarantee")
     case = script.sample_case(0, index)._replace(cap=0.3)
     result = script.run_case(case, 12, torch.device("cpu"))
-    assert 0.98 < min(result.landings) <= result.largest <= 1.02
-    assert statistics.median(result.landings) == pytest.approx(1, abs=0.01)
+    assert 0.98 < min(result.projected_norms) <= result.largest <= 1.02
+    assert statistics.median(result.projected_norms) == pytest.approx(1, abs=0.01)
     assert result.idle_loss < 0.008
 
 
@@ -62,6 +62,7 @@ def test_clipping_certifies_more_than_rescaling(example):
     assert certified["nearest"] > certified["rescale"] + 0.03
 
 
+@pytest.mark.extended
 def test_the_other_methods_do_not_hold_them(example, tmp_path):
     results = {
         ("CNN", 0, name): [run_example(example, "CNN", name, 0, 20)] for name in example.METHODS
