@@ -14,8 +14,8 @@ from native_build import CSRC
 
 pytestmark = pytest.mark.extended
 
-# Each rule's name, and its maximum number of state arrays.
-STATE_COUNTS = {"Adam": 3, "RMSprop": 3, "Adadelta": 2, "SGD": 1, "SGLD": 2, "SGHMC": 2}
+# The most state arrays of any rule: `kSlots` in csrc/common.
+STATE_COUNT = 3
 # By mangled type: the 16-byte accesses that move four parameters, and four values of state.
 ACCESSES = {"f": (1, 1), "d": (2, 2), "NS_8BFloat16E": (0, 1), "NS_7Float16E": (0, 1)}
 
@@ -59,13 +59,12 @@ def test_no_kernel_spills_or_keeps_a_stack(source):
 
 
 @pytest.mark.parametrize("dtype", ACCESSES)
-@pytest.mark.parametrize("rule", STATE_COUNTS)
-def test_the_step_moves_every_array_16_bytes_at_a_time(rule, dtype):
-    loads, stores = count_wide_accesses("step.cu", f"update_tensorsINS_{len(rule)}{rule}E{dtype}E")
+def test_the_step_moves_every_array_16_bytes_at_a_time(dtype):
+    """All rules share one kernel's loads and stores."""
+    loads, stores = count_wide_accesses("step.cu", f"update_tensorsI{dtype}E")
     parameter, state = ACCESSES[dtype]
-    assert loads >= 2 * parameter + STATE_COUNTS[rule] * state
-    constant_count = rule in ("SGLD", "SGHMC")  # The anchor.
-    assert stores >= parameter + (STATE_COUNTS[rule] - constant_count) * state
+    assert loads >= 2 * parameter + STATE_COUNT * state
+    assert stores >= parameter + STATE_COUNT * state
 
 
 def test_the_projection_moves_weights_16_bytes_at_a_time():
