@@ -103,6 +103,11 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    """Triton's extension would report frozen objects as leaks at exit."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def block_network(request, monkeypatch):
     """Only a test marked `download` may resolve a remote host."""
