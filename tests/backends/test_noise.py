@@ -132,6 +132,7 @@ def test_two_parameters_get_independent_noise_of_size_sigma_root_lr(device):
     params = [nn.Parameter(torch.zeros(10_000, device=device)) for _ in range(2)]
     set_gradients(params, scale=0)
     make_optimizer("SGD", [{"params": [param]} for param in params], lr=0.01, sigma=1).step()
+    # About 4 standard errors, each 1 / √(2 · 10,000) of the value.
     assert [param.std().item() for param in params] == pytest.approx([0.1, 0.1], rel=0.03)
     assert_independent(*params)
 
@@ -146,6 +147,7 @@ def test_sgld_reaches_a_gaussians_variance(device):
         optimizer.step()
         samples.append(chains.detach().clone())
     converged = torch.stack(samples[40:])
+    # With an autocorrelation of 0.8, the standard errors are 0.0032, and 0.6% of the variance.
     assert converged.mean().item() == pytest.approx(mean, abs=0.015)
     # Steps of finite size widen the target by a known factor.
     assert converged.var().item() == pytest.approx(variance / (1 - lr / (2 * variance)), rel=0.025)

@@ -97,6 +97,7 @@ def test_rounding_errors_are_independent_from_step_to_step(device, dtype):
     for _ in range(48):
         optimizer.step()
     gaps = (param.double() - 1) / gap  # Binomial, with 48 trials of 1/4.
+    # Under 5 standard errors of 2,048 samples: 3 / √2048, and √(2 / 2048) of the variance.
     assert gaps.mean().item() == pytest.approx(12, abs=0.3)
     assert gaps.var().item() == pytest.approx(9, rel=0.15)
 

@@ -87,6 +87,7 @@ def test_gpu_kernels_read_the_caps_from_the_device(use_backend, backend, p, meth
     for layer_state in constraint._states:
         layer_state.cap.fill_(0.25)
     run_steps(optimizer, 1 if p == 2 else 2)
+    # The tolerance only has to separate the device's cap from the host's, which is twice as large.
     assert [compute_true_norm(x, p) for x in model] == pytest.approx([0.25] * 2, rel=0.1)
 
 

@@ -292,6 +292,7 @@ def test_autocast(device):
         output.sum().backward()
         return output, weight
 
+    # About one bfloat16 epsilon, 0.8%, for each of the six products in a forward pass.
     assert_same_behaviour(make_pair(device, torch.float32), run, rtol=0.05, atol=0.05)
 
 

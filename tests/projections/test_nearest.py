@@ -155,6 +155,7 @@ def test_a_line_within_its_cap_keeps_every_bit(device, p, dtype):
     with assert_unchanged((weight.T if p == 1 else weight)[::2]):
         project_(weight, 1.0, p)
     assert (weight.T if p == 1 else weight)[0, 0].signbit()
+    # docs/norms.md lets a bfloat16 line end up to 0.8% below its cap.
     assert compute_true_norm(weight, p) == pytest.approx(1, rel=0.01)
 
 
