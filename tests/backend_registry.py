@@ -2,6 +2,7 @@
 
 import importlib.util
 
+import avx512_emulation
 import emulation
 import torch
 
@@ -12,7 +13,10 @@ CAN_INTERPRET = not HAS_GPU and importlib.util.find_spec("triton") is not None
 
 # Back ends that the tests compile, each with the function that builds and registers it.
 # "emulated" is the CUDA kernels compiled for the host, with the l2 norms in plain PyTorch.
-COMPILED_BACKENDS = {"emulated": emulation.register_backend}
+COMPILED_BACKENDS = {
+    "emulated": emulation.register_backend,
+    avx512_emulation.NAME: avx512_emulation.register_backend,
+}
 
 # The extension lists the fastest back end first, and "reference" last.
 CPU_BACKENDS = [*_C.list_cpu_backends(), *COMPILED_BACKENDS]

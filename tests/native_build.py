@@ -44,8 +44,11 @@ def build_binary(sources, compile_flags, link_flags, include_directories=()):
     options += [f"-I{directory}" for directory in directories]
 
     def compile_source(source):
-        headers = [h for root in (source.parent, *directories) for h in sorted(root.rglob("*.h"))]
-        return _run_compiler(options, [source], headers)
+        roots, patterns = (source.parent, *directories), ("*.h", "cpu/*.cpp")
+        included = [
+            x for root in roots for pattern in patterns for x in sorted(root.rglob(pattern))
+        ]
+        return _run_compiler(options, [source], included)
 
     with ThreadPoolExecutor(len(sources)) as pool:
         objects = list(pool.map(compile_source, sources))
