@@ -3,7 +3,6 @@
 import importlib.util
 import itertools
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -22,12 +21,12 @@ from setuptools.command.build_ext import build_ext
 SOURCE_DIRECTORY = Path(__file__).resolve().parent / "csrc"
 CXX_STANDARD = "-std=c++20"
 
-# In ascending order, and linked in this order: where objects share an inline function, the linker
-# keeps the first copy, which must be the one that runs on every CPU.
-INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
-if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    INSTRUCTION_SETS["avx512"] = ["-mfma", *(f"-mavx512{x}" for x in ("f", "dq", "bw", "vl"))]
+# In ascending order, and linked in this order after the baseline: where objects share an inline
+# function, the linker keeps the first copy, which must be the one that runs on every CPU.
+X86_INSTRUCTION_SETS = {
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
+    "avx512": ["-mfma", *(f"-mavx512{x}" for x in ("f", "dq", "bw", "vl"))],
+}
 
 GCC_KERNEL_FLAGS = [
     # These two passes serialise the kernels' interleaved dependency chains.
@@ -60,6 +59,12 @@ def find_compiler() -> list[str]:
     if not shutil.which(compiler[0]):
         raise SystemExit(f"lipkern: {command} was not found: install a C++ compiler, or set CXX")
     return compiler
+
+
+def list_instruction_sets(compiler: list[str]) -> dict[str, list[str]]:
+    """The flags of each instruction set of the compiler's target, whichever CPU runs the build."""
+    target = subprocess.run([*compiler, "-dumpmachine"], capture_output=True, text=True).stdout
+    return {"baseline": []} | (X86_INSTRUCTION_SETS if target.startswith("x86_64") else {})
 
 
 def find_cuda_home() -> Path | None:
@@ -166,7 +171,7 @@ def write_ninja_file(build_directory: Path, cuda_home: Path | None) -> None:
         libraries = [f"-L{cuda_home}/lib64", f"-L{cuda_home}/lib", "-lcudart_static"]
         libraries += ["-ldl", "-lrt", "-pthread", "-Wl,--exclude-libs,ALL"]
     kernel_command = [*cxx_command, "-O3", *probe_flags(compiler, GCC_KERNEL_FLAGS)]
-    for name, flags in INSTRUCTION_SETS.items():
+    for name, flags in list_instruction_sets(compiler).items():
         units[f"{name}.cpp"] = (["cpu"], [*kernel_command, *flags, f"-DLK_ISA={name}"])
 
     with (build_directory / "build.ninja").open("w") as file:

@@ -43,11 +43,11 @@ LK_INLINE V compute_threshold_step(V sum, V count, V threshold, double cap) {
     // this leaves is within the tolerance.
     const V next = threshold + step;
     const V rounded = convert<double>(convert<float>(next * (1 - 0x1p-23)));
-    step = ((next - rounded) * count < target * (tolerance * 0.75)) & (rounded <= next)
+    step = (((next - rounded) * count < target * (tolerance * 0.75)) & (rounded <= next))
                ? rounded - threshold
                : step;
   }
-  return (sum > target * (1 + tolerance)) & (step > threshold * resolution) ? step : V{};
+  return ((sum > target * (1 + tolerance)) & (step > threshold * resolution)) ? step : V{};
 }
 
 // What a line is multiplied by after its threshold is subtracted, so that the cap holds exactly.
@@ -55,7 +55,7 @@ template <class S, class V>
 LK_INLINE V compute_line_factor(V norm, V threshold, double cap) {
   const V limit = V{} + cap;
   const V factor = limit * (1 - kMargin<S>) / maximum(norm, limit * (1 - kMargin<S>));
-  return ((norm > limit) | (threshold > 0)) & (norm < HUGE_VAL) ? factor : V{} + 1;
+  return (((norm > limit) | (threshold > 0)) & (norm < HUGE_VAL)) ? factor : V{} + 1;
 }
 
 // The factor that clips one element of a diagonal layer, whose absolute gain is `gain`.

@@ -1,6 +1,7 @@
 """The commands that setup.py runs and the errors that it reports, with fake compilers."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -13,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD_VARIABLES = ("CXX", "CUDA_HOME", "NVCC_CCBIN", "TORCH_CUDA_ARCH_LIST", "LIPKERN_CUDA")
 
 FAKE_COMPILER = """
+[ "$1" = -dumpmachine ] && exec echo "${TARGET:-x86_64}-linux-gnu"
 echo "${0##*/} $*" >>"$COMMAND_LOG"
 while [ $# -gt 0 ]; do
   [ "$1" = -o ] && : >"$2"
@@ -21,7 +23,7 @@ done
 """
 # Like nvcc, it runs one executable as the host compiler: gcc, unless -ccbin names another.
 FAKE_NVCC = """
-[ "$1" = --list-gpu-code ] && exec echo sm_75 sm_80 sm_90
+[ "$1" = --list-gpu-code ] && exec echo sm_75 sm_80 sm_86 sm_90 sm_100 sm_120
 host_compiler=gcc
 for argument; do
   case $argument in -ccbin=*) host_compiler=${argument#-ccbin=} ;; esac
@@ -60,7 +62,16 @@ class FakeToolchain:
     def get_commands(self, source_pattern):
         """The logged commands that compile a source matching `source_pattern`."""
         commands = map(shlex.split, self.log_path.read_text().splitlines())
-        return [c for c in commands if "-c" in c and Path(c[-3]).match(source_pattern)]
+        return [
+            command
+            for command in commands
+            if "-c" in command and any(x.match(source_pattern) for x in self.list_sources(command))
+        ]
+
+    def list_sources(self, command):
+        """The files that the command's translation unit includes."""
+        text = (self.directory / "temp" / command[-3]).read_text()
+        return [Path(name) for name in re.findall(r'#include "(.*)"', text)]
 
 
 @pytest.fixture
@@ -91,7 +102,24 @@ def test_nvcc_uses_the_selected_host_compiler(toolchain, variables, expected_pre
 def test_every_source_is_compiled(toolchain):
     assert toolchain.run_build().returncode == 0
     sources = {path for path in ROOT.glob("csrc/**/*") if path.suffix in (".cpp", ".cu")}
-    assert {Path(command[-3]) for command in toolchain.get_commands("*")} == sources
+    commands = toolchain.get_commands("*")
+    assert {path for command in commands for path in toolchain.list_sources(command)} == sources
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"), [("x86_64", ["avx2", "avx512", "baseline"]), ("aarch64", ["baseline"])]
+)
+def test_the_instruction_sets_are_those_of_the_compilers_target(toolchain, target, expected):
+    assert toolchain.run_build(TARGET=target).returncode == 0
+    flags = [flag for command in toolchain.get_commands("cpu/*") for flag in command]
+    assert sorted(re.findall(r"-DLK_ISA=(\w+)", " ".join(flags))) == expected
+
+
+def test_a_build_without_a_gpu_has_machine_code_for_each_architecture(toolchain):
+    """Drivers that are older than the toolkit run machine code, but cannot compile its PTX."""
+    assert toolchain.run_build(CUDA_VISIBLE_DEVICES="").returncode == 0
+    (command,) = toolchain.get_commands("*.cu")
+    assert "-gencode=arch=compute_75,code=[sm_75,sm_80,sm_90,sm_100,sm_120,compute_75]" in command
 
 
 @pytest.mark.parametrize("directory", ["bindings", "plan", "cpu", "cuda"])
