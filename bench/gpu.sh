@@ -67,7 +67,7 @@ start_check() {
 }
 start_check versions python -m lipkern
 if has_section tests; then
-    start_check tests "${pytest[@]}" -n $((core_count / 3 + 1)) -m gpu
+    start_check tests "${pytest[@]}" -n $((core_count / 3 + 1)) --extended -m gpu
 fi
 if has_section sanitizers; then
     for tool in memcheck racecheck; do
