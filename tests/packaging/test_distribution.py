@@ -47,7 +47,7 @@ def test_python_version_is_the_minimum_required_version():
 
 
 def test_the_tests_use_the_same_tools_as_the_build():
-    for name in ("setuptools", "pybind11", "ninja"):
+    for name in ("setuptools", "pybind11", "ninja", "apache-tvm-ffi"):
         assert TEST_REQUIREMENTS[name] == BUILD_REQUIREMENTS[name]
     for name in ("nvidia-cuda-nvcc", "nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-nvvm"):
         assert TEST_REQUIREMENTS[name].specifier == BUILD_REQUIREMENTS["cuda-toolkit"].specifier
