@@ -139,8 +139,10 @@ class KrylovBasis:
         subdiagonal = betas.diag_embed(-1)
         hessenberg = (F.pad(alphas, (0, 1)).diag_embed() + subdiagonal + subdiagonal.mT)[:, :, :-1]
         power = hessenberg[:, :-1]
-        for _ in range(squarings):  # Unlike eigh, this never synchronizes with the device.
-            power = safe_divide(power, power.abs().amax((1, 2), keepdim=True))
+        for index in range(squarings):  # Unlike eigh, this never synchronizes with the device.
+            # After this the top eigenvalue is from 1 to 31, whose 8th power has a float32 square.
+            if index % 3 == 0:
+                power = safe_divide(power, power.abs().amax((1, 2), keepdim=True))
             power = power @ power
         eigenvector = safe_divide(power[:, :, :1], power[:, :, :1].norm(dim=1, keepdim=True))
         image, eigenvector = (
