@@ -67,7 +67,7 @@ start_check() {
 }
 start_check versions python -m lipkern
 if has_section tests; then
-    start_check tests "${pytest[@]}" -n $((core_count / 3 + 1)) --extended -m gpu
+    start_check tests "${pytest[@]}" -n $((core_count / 2 + 1)) --extended -m gpu
 fi
 if has_section sanitizers; then
     for tool in memcheck racecheck; do
@@ -85,7 +85,7 @@ fi
 if has_section compile; then
     # A failure or a timeout only leaves more for the benchmarks to compile.
     TORCHINDUCTOR_COMPILE_THREADS=2 run_logged compile "$check_timeout" "${pytest[@]}" \
-        -n $((core_count * 3 / 4 + 1)) --maxschedchunk=1 --device=cuda --benchmark-disable \
+        -n $((core_count * 2 / 3 + 1)) --maxschedchunk=1 --device=cuda --benchmark-disable \
         -k "not test_noise and not test_projection and not spectral_norm and not training" \
         "${benchmarks[@]}" &
 fi
