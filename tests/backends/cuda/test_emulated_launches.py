@@ -34,6 +34,19 @@ def test_a_resnet50_step_with_projection_takes_at_most_five_launches(use_backend
     assert sum(norm > 0.01 * (1 - 1e-5) for norm in norms) >= 105
 
 
+def test_columns_that_only_fit_in_narrow_strips_add_no_launch(use_backend):
+    """As in ResNet-50's last stage: 8 channels of 512 × 9 floats exceed the shared memory."""
+    use_backend("emulated")
+    layer = nn.Conv2d(16, 512, 3, bias=False).to(memory_format=torch.channels_last)
+    optimizer = make_optimizer("Adam", layer.parameters())
+    lipkern.Constraint(layer, 0.5, 1).attach(optimizer)
+    run_steps(optimizer, 1)
+    before = get_launch_count()
+    optimizer.step()
+    assert get_launch_count() - before == 4
+    assert layer.weight.double().abs().sum((0, 2, 3)).tolist() == pytest.approx([0.5] * 16, 1e-5)
+
+
 @absolute_sums
 @pytest.mark.parametrize(("method", "weight_passes"), [("nearest", 1), ("rescale", 2)])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
