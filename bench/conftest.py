@@ -32,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="comma-separated patterns of the PyTorch implementations to time, such as "
         "'*loop,*foreach' or '*' (default: those that can be fastest on the device)",
     )
-    add("--wide-seed", type=int, default=109, help="the seed of test_wide's sample")
+    add("--wide-seed", type=int, default=121, help="the seed of test_wide's sample")
     add("--wide-rounds", type=int, default=1, help="each adds five test_wide cases for each model")
 
 
