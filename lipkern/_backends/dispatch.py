@@ -50,7 +50,7 @@ def get_fallback_reason(device: torch.device) -> str:
         return ""
     major, minor = torch.cuda.get_device_capability(device)
     return (
-        f"{error}. Rebuild in lipkern's source directory with a CUDA toolkit (12.1 or later) "
+        f"{error}. Rebuild in lipkern's source directory with a CUDA toolkit (12.5 or later) "
         f"that the driver supports: CUDA_HOME=/usr/local/cuda TORCH_CUDA_ARCH_LIST={major}.{minor} "
         "pip install --force-reinstall --no-deps ."
     )

@@ -16,6 +16,7 @@ from .._backends.scale import upload_indices
 from .._core.geometry import DENSE, DIAGONAL, TWO_TO_INF, Geometries, Geometry, Norm
 from .._core.layout import get_widest_dtype
 from .._ops import lines as ops
+from .._utils.capture import refuse_capture
 from .ranks import broadcast_tensors, sum_tensors
 from .shards import Shard, list_shards
 
@@ -91,7 +92,10 @@ def shrink_(
         own = norms[upload_indices(local, norms.device)]
         ops.shrink_(*layers, p, own, [caps[i] for i in local], None, skip)
     spanning = sorted(set(range(len(shards))).difference(local))
-    if not spanning or (skip is not None and skip):
+    if not spanning:
+        return
+    refuse_capture(norms.device, "search lines that span shards", "run such a step eagerly")
+    if skip is not None and skip:
         return
     exceeds = [norm > cap * (1 - 2**-20) for norm, cap in zip(norms.tolist(), caps, strict=True)]
     uses: dict[int, list[tuple[Shard, Geometry, float]]] = defaultdict(list)

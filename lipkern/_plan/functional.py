@@ -12,6 +12,7 @@ from .._core.geometry import Layer, Norm
 from .._layers.registry import KINDS
 from .._projections.base import Projection, create_batches
 from .._projections.norms import merge_norms
+from .._utils.capture import is_capturing
 from .._utils.compat import is_tracing
 
 PLAN_CACHE = _C.PlanCache(KINDS)
@@ -36,7 +37,8 @@ def project_layers_(
 
 def store_plan(sources: Any, options: Any, projection: Projection, norms: Tensor) -> None:
     """Later calls with layers like `sources` and equal `options` then skip Python."""
-    if (plan := projection.get_line_plan()) is None:
+    # During a capture, the stored tensor would keep the graph's memory pool alive.
+    if is_capturing(norms.device) or (plan := projection.get_line_plan()) is None:
         return
     extras: list[Any] = plan.list_extras(projection.weights, projection.variances)
     for i in plan.diagonal:

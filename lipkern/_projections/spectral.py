@@ -13,8 +13,8 @@ from .._core.geometry import Geometry, Layer, Norm, is_spectral
 from .._core.layout import get_compute_dtype, require_writable
 from .._core.linear_operator import Operator, get_operator
 from .._distributed.gathering import run_on_whole_weights
-from .._distributed.shards import has_dtensor
-from .._utils.capture import is_capturing
+from .._distributed.shards import has_dtensor, list_shards, list_whole_weights
+from .._utils.capture import is_capturing, refuse_capture
 from .._utils.compat import increment_versions
 from .base import Projection, TrackingState, register_projection
 
@@ -91,6 +91,8 @@ class SpectralProjection(Projection):
         if self._plan:
             norms = self._plan.advance(self.weights, vectors, blocks, config).norms
         else:
+            if not list_whole_weights(list_shards(self.weights)):
+                refuse_capture(counts.device, "gather shards in l2", "run such a step eagerly")
             norms = run_on_whole_weights(self.weights, advance, is_written=bool(blocks))
         if blocks:
             increment_versions(self.weights)

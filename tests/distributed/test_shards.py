@@ -52,6 +52,7 @@ from worlds import (
 
 import lipkern
 from lipkern._distributed import gathering
+from lipkern._utils import capture
 from lipkern.optim import LangevinAdam, LangevinSGD
 
 
@@ -272,6 +273,19 @@ def test_capped_steps_follow_one_process(world, p, method):
     )
     assert constraint.norms() == pytest.approx(expected.norms(), rel=2e-3)
     assert_same_on_every_rank([constraint.state_dict(), str(constraint)])
+
+
+@parametrize_world(TWO)
+@pytest.mark.parametrize("p", [1, 2])
+def test_a_projection_that_a_cuda_graph_cannot_record_names_the_remedy(world, p):
+    model = make_sharded_copy(make_small_model(), world.mesh)
+    optimizer, constraint = attach_constraint(model, p, "nearest")
+    run_sharded_steps(optimizer, range(2))
+    with (
+        mock.patch.object(capture, "is_capturing", return_value=True),
+        pytest.raises(RuntimeError, match=r"shards.* is captured: run such a step eagerly"),
+    ):
+        constraint.project()
 
 
 @parametrize_world(THREE, NCCL)
