@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from measurement import Timer
+from projection_baselines import make_torch_projection
 from recording import Recorder
 from results import FIRST_PROJECTION, LIPKERN, PLAIN
 from torch import nn
@@ -14,7 +15,6 @@ from workloads import DEFAULT_MODELS, list_projection_baselines, make_workload, 
 import lipkern
 from lipkern._bench.models import MODELS
 from lipkern._bench.timing import time_round
-from lipkern._bench.torch_projections import make_torch_projection
 
 
 @pytest.mark.parametrize(("tolerance", "loop_iterations"), [(0.02, 31), (0.02, 4), (1, 4)])

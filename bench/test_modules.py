@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from compilation import compile_static
 from measurement import Timer
 from recording import Recorder
 from results import LIPKERN, PLAIN
@@ -12,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrizations
 
 import lipkern
-from lipkern._bench.compilation import compile_static
 from lipkern._bench.models import Model, build_resnet50
 
 

@@ -2,11 +2,13 @@
 
 import pytest
 from measurement import Timer
+from projection_baselines import make_torch_projection
 from recording import Recorder
 from results import LIPKERN
 from torch import nn
 from workloads import (
     LINE_CASES,
+    NORMS,
     build_stack,
     list_projection_baselines,
     make_capped_step,
@@ -15,12 +17,11 @@ from workloads import (
 )
 
 import lipkern
-from lipkern._bench.torch_projections import make_torch_projection
-from lipkern._bench.workload import NORMS, Workload
+from lipkern._bench.workload import Workload
 
 SCALED_MODELS = {
     "tensors": lambda factor: build_stack(250 * factor, 16),
-    "size": lambda factor: nn.Linear(2048, 8192 * factor),  # Beyond the caches at either size.
+    "size": lambda factor: nn.Linear(2048, 8192 * factor),  # Both sizes exceed the caches.
 }
 
 

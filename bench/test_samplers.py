@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 import torch
+from compilation import compile_dynamic, compile_static
 from measurement import Timer
 from recording import Recorder
 from results import LIPKERN
@@ -15,7 +16,6 @@ from torch import Tensor
 from workloads import DEFAULT_MODELS, build_model, is_large_on_cpu
 
 from lipkern import optim
-from lipkern._bench.compilation import compile_dynamic, compile_static
 from lipkern._bench.timing import Call, chain_calls
 
 SAMPLERS = ("SGLD", "pSGLD", "SGHMC")

@@ -4,8 +4,10 @@ import itertools
 
 import pytest
 from measurement import Timer
+from projection_baselines import make_torch_projection
 from recording import Recorder
 from results import BARE_ADAM, LIPKERN, UNTRANSPOSED
+from step_baselines import make_torch_step
 from workloads import (
     DEFAULT_MODELS,
     MODEL_LINE_CASES,
@@ -20,8 +22,6 @@ from workloads import (
 
 import lipkern
 from lipkern._bench.timing import chain_calls
-from lipkern._bench.torch_projections import make_torch_projection
-from lipkern._bench.torch_steps import make_torch_step
 from lipkern._bench.workload import METHODS
 
 

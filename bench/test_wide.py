@@ -4,6 +4,7 @@ To limit the duration it omits sorting, and compiles one baseline for each proje
 step, in any norm but l2.
 """
 
+import copy
 import functools
 import itertools
 import random
@@ -12,23 +13,20 @@ from typing import Any, NamedTuple
 
 import pytest
 import torch
+from compilation import is_eager
 from measurement import Timer
+from projection_baselines import list_projection_implementations, make_torch_projection
 from recording import Recorder
 from results import LIPKERN
+from step_baselines import STEP_IMPLEMENTATIONS, make_torch_step
 from torch import nn
-from workloads import build_stack, is_default_baseline
+from workloads import NORMS, build_stack, is_default_baseline
 
 import lipkern
 from lipkern import _C
 from lipkern._bench.models import MODELS, Model
 from lipkern._bench.timing import Call, chain_calls
-from lipkern._bench.torch_projections import (
-    is_eager,
-    list_projection_implementations,
-    make_torch_projection,
-)
-from lipkern._bench.torch_steps import STEP_IMPLEMENTATIONS, make_torch_step
-from lipkern._bench.workload import METHODS, NORMS, OPTIMIZERS, SIGMA, Workload
+from lipkern._bench.workload import METHODS, OPTIMIZERS, SIGMA, Workload
 
 TIME_FACTOR = 0.5
 # A whole-model graph compiles in about half a second for each layer.
@@ -36,7 +34,7 @@ MAX_GRAPH_LAYERS = 10
 
 
 def build_random_model() -> nn.Module:
-    """Drawn from the global generator, which `--wide-seed` sets."""
+    """Draws the shapes from the global generator, which `--wide-seed` sets."""
     layers: list[nn.Module] = []
     channels = 5
     for _ in range(random.randint(4, 9)):
@@ -61,10 +59,10 @@ WIDE_MODELS = {
 class Cell(NamedTuple):
     model: str
     optimizer: str
-    """Empty for a projection alone."""
+    """The name is empty for a projection alone."""
     noise: bool
     norm: str
-    """Empty for a step alone."""
+    """The name is empty for a step alone."""
     method: str
     interface: str
     dtype: str
@@ -186,8 +184,13 @@ def test_wide(timer: Timer, recorder: Recorder, pytestconfig: pytest.Config, cel
     seed = pytestconfig.getoption("wide_seed")
     model = build_seeded_model(cell.model, seed, timer.device)
     example = torch.randn(1, *WIDE_MODELS[cell.model].input_shape[1:], device=timer.device)
-    options = NORMS[cell.norm or "linf"], cell.method or "rescale", getattr(torch, cell.dtype)
-    workload = Workload(model, example, *options, cell.channels_last)
+    dtype = getattr(torch, cell.dtype)
+    model = copy.deepcopy(model).to(dtype)
+    if cell.channels_last:
+        model.to(memory_format=torch.channels_last)
+    workload = Workload(
+        model, example.to(dtype), NORMS[cell.norm or "linf"], cell.method or "rescale"
+    )
     make_baselines = make_step_baselines if cell.optimizer else make_projection_baselines
     calls = make_baselines(timer, cell, workload)
     is_sgld = (cell.optimizer, cell.noise, cell.norm) == ("SGD", True, "")

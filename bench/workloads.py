@@ -2,21 +2,23 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
 from measurement import Measurement, Timer
+from projection_baselines import UNIT_NORM, list_projection_implementations, make_torch_projection
 from results import BARE_ADAM, LIPKERN
+from step_baselines import STEP_IMPLEMENTATIONS, make_torch_step
 from torch import Tensor, nn
 
 import lipkern
 from lipkern._bench.models import MODELS, Model
 from lipkern._bench.timing import Call
 from lipkern._bench.torch_clipping import CLIPPING_ALGORITHMS
-from lipkern._bench.torch_projections import list_projection_implementations, make_torch_projection
-from lipkern._bench.torch_steps import STEP_IMPLEMENTATIONS, make_torch_step
-from lipkern._bench.workload import METHODS, NORMS, Workload
+from lipkern._bench.workload import METHODS, Workload
 
+NORMS = {"l1": 1, "l2": 2, "linf": math.inf, "2toinf": UNIT_NORM}
 DEFAULT_MODELS = ("mlp30", "resnet20", "vgg19", "resnet50", "gpt2")
 LINE_CASES = [(norm, method) for method in METHODS for norm in ("linf", "l1")]
 MODEL_LINE_CASES = [(model, *case) for case, model in itertools.product(LINE_CASES, DEFAULT_MODELS)]
@@ -33,7 +35,7 @@ def build_classifier(width: int) -> nn.Module:
 
 
 def build_conv1d_matrices() -> nn.Module:
-    """As Hugging Face's GPT-2 stores the matrices of "gpt2": transposed."""
+    """Returns the matrices of "gpt2" transposed, as Hugging Face's GPT-2 stores them."""
     from transformers.pytorch_utils import Conv1D
 
     with torch.device("meta"):
@@ -70,7 +72,7 @@ def _build_workload(model: str, device: torch.device, norm: str, method: str) ->
 def make_workload(
     model: str, device: torch.device, norm: str = "linf", method: str = "rescale"
 ) -> Workload:
-    """A new copy. Consecutive calls share the gradients and the computation of the caps."""
+    """Returns a new copy. Consecutive calls share the gradients and the computation of the caps."""
     return _build_workload(model, device, norm, method).clone()
 
 

@@ -1,1 +1,1 @@
-"""The models and the plain PyTorch baselines that lipkern is measured on and against."""
+"""`python -m lipkern bench`, with its models and its eager PyTorch baselines."""

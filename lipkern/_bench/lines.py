@@ -11,7 +11,7 @@ from .._backends.reference.lines import has_row_lines
 from .._core.geometry import Layer
 from .._core.taps import get_tap_patterns
 
-TOLERANCE = 1e-5
+_TOLERANCE = 1e-5
 _MAX_ITERATIONS = 50
 
 
@@ -20,20 +20,20 @@ class Lines(NamedTuple):
 
     weight: Tensor
     cap: Tensor
-    """`[layer, 1, 1, 1, 1]`, in at least float32."""
+    """The caps have the shape `[layer, 1, 1, 1, 1]`, and at least float32's precision."""
     is_row_wise: bool
     phases: tuple[Tensor, ...] = ()
-    """For columns with several taps, the tap indices of each line of a channel."""
+    """For columns with several taps, these are the tap indices of each line of a channel."""
     same_phase: Tensor | None = None
-    """`[tap, tap]`: 1 where two taps are in the same line."""
+    """This `[tap, tap]` matrix is 1 where two taps are in the same line."""
 
 
 def get_lines(layer: Layer, p: float, cap: float) -> Lines:
-    """Any padding is treated as zeros, which is the cheapest mode."""
+    """Returns a view of the weight. Any padding is treated as zeros, the cheapest mode."""
     weight, geometry = layer.weight.detach(), layer.geometry._replace(padding_mode="zeros")
     dtype = torch.promote_types(weight.dtype, torch.float32)
     caps = weight.new_full((1, 1, 1, 1, 1), cap, dtype=dtype)
-    if weight.dim() == 2 and weight.stride(1) > weight.stride(0):  # Stored as (in, out).
+    if weight.dim() == 2 and weight.stride(1) > weight.stride(0):  # Its layout is (in, out).
         weight, p = weight.T, math.inf if p == 1 else 1
     if has_row_lines(geometry, p):
         rows = weight if weight.is_contiguous() else weight.movedim(1, -1)
@@ -52,7 +52,7 @@ def get_lines(layer: Layer, p: float, cap: float) -> Lines:
 
 
 def sum_lines(lines: Lines, values: Tensor) -> Tensor:
-    """The sum of `values` over each line, in a shape that broadcasts against them."""
+    """Sums `values` over each line, in a shape that broadcasts against them."""
     if lines.is_row_wise:
         return values.sum(3, keepdim=True)
     sums = values.sum(2, keepdim=True)
@@ -61,7 +61,7 @@ def sum_lines(lines: Lines, values: Tensor) -> Tensor:
     return (sums.unsqueeze(-2) * lines.same_phase).sum(-1)
 
 
-def _get_magnitudes(lines: Lines) -> Tensor:
+def get_magnitudes(lines: Lines) -> Tensor:
     return lines.weight.abs().to(lines.cap.dtype)
 
 
@@ -70,58 +70,34 @@ def soft_threshold_(weight: Tensor, threshold: Tensor) -> None:
     weight.sub_(weight.clamp(-threshold, threshold))
 
 
-def _sort_threshold(rows: Tensor, cap: Tensor) -> Tensor:
-    """Along the last dimension. The threshold is the largest of the candidates."""
-    sums = rows.sort(descending=True).values.cumsum(-1)
-    counts = torch.arange(1, rows.shape[-1] + 1, device=rows.device)
-    return sums.sub_(cap).div_(counts).amax(-1, keepdim=True).clamp_(min=0)
-
-
-def project_by_sorting_(lines: Lines) -> None:
-    magnitudes, cap = _get_magnitudes(lines), lines.cap[..., 0]
-    if lines.is_row_wise:
-        threshold = _sort_threshold(magnitudes[..., 0], cap)[..., None]
-    elif not lines.phases:
-        threshold = _sort_threshold(magnitudes[..., 0].mT.contiguous(), cap)[:, :, None]
-    else:
-        threshold = torch.zeros_like(magnitudes[:, :, :1])
-        for taps in lines.phases:
-            rows = magnitudes.transpose(2, 3).index_select(4, taps).flatten(3)
-            threshold[..., taps] = _sort_threshold(rows, cap)[:, :, None]
-    soft_threshold_(lines.weight, threshold)
-
-
-def start_threshold(lines: Lines, magnitudes: Tensor) -> Tensor:
-    """The first iteration, in which every element is active."""
+def _start_search(lines: Lines) -> tuple[Tensor, Tensor]:
+    """Returns the magnitudes, and the first threshold, for which every element is active."""
+    magnitudes = get_magnitudes(lines)
     length: int | Tensor = magnitudes.shape[3 if lines.is_row_wise else 2]
     if lines.same_phase is not None:
         length = length * lines.same_phase.sum(0)
-    return ((sum_lines(lines, magnitudes) - lines.cap) / length).clamp_(min=0)
+    return magnitudes, ((sum_lines(lines, magnitudes) - lines.cap) / length).clamp_(min=0)
 
 
-def advance_threshold(lines: Lines, magnitudes: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
-    """Michelot's iteration. Also returns each line's excess over its cap at `threshold`."""
+def _advance_threshold(
+    lines: Lines, magnitudes: Tensor, threshold: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Takes one of Michelot's iterations. Also returns each line's excess at `threshold`."""
     remainders = (magnitudes - threshold).clamp_(min=0)
     excess = (sum_lines(lines, remainders) - lines.cap).clamp_(min=0)
     return threshold + excess / sum_lines(lines, remainders.sign_()).clamp_(min=1), excess
 
 
 def project_by_fixed_iterations_(lines: Lines, iterations: int) -> None:
-    magnitudes = _get_magnitudes(lines)
-    threshold = start_threshold(lines, magnitudes)
+    magnitudes, threshold = _start_search(lines)
     for _ in range(iterations - 1):
-        threshold, _ = advance_threshold(lines, magnitudes, threshold)
+        threshold, _ = _advance_threshold(lines, magnitudes, threshold)
     soft_threshold_(lines.weight, threshold)
 
 
-def _start_search(lines: Lines) -> tuple[Tensor, Tensor]:
-    magnitudes = _get_magnitudes(lines)
-    return magnitudes, start_threshold(lines, magnitudes)
-
-
 def _continue_search(lines: Lines, magnitudes: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
-    threshold, excess = advance_threshold(lines, magnitudes, threshold)
-    return threshold, (excess > TOLERANCE * lines.cap).any()
+    threshold, excess = _advance_threshold(lines, magnitudes, threshold)
+    return threshold, (excess > _TOLERANCE * lines.cap).any()
 
 
 def make_converging_projection(wrap: Callable = lambda f: f) -> Callable[[Lines], None]:
@@ -140,11 +116,11 @@ def make_converging_projection(wrap: Callable = lambda f: f) -> Callable[[Lines]
 
 
 def count_iterations(lines: Lines) -> int:
-    """The fewest iterations that give the nearest point, to `TOLERANCE` of the largest element."""
+    """Counts the iterations that reach the nearest point, to `_TOLERANCE` of the largest weight."""
     magnitudes, threshold = _start_search(lines)
-    thresholds, limit = [threshold], TOLERANCE * magnitudes.max()
+    thresholds, limit = [threshold], _TOLERANCE * magnitudes.max()
     for _ in range(_MAX_ITERATIONS):
-        thresholds.append(advance_threshold(lines, magnitudes, thresholds[-1])[0])
+        thresholds.append(_advance_threshold(lines, magnitudes, thresholds[-1])[0])
         if (thresholds[-1] - thresholds[-2]).max() <= limit / 10:
             break
     return 1 + sum(bool((thresholds[-1] - each).max() > limit) for each in thresholds)
@@ -157,15 +133,3 @@ def rescale_by_norm_(weight: Tensor, norm: Tensor, cap: Tensor | float) -> None:
 def rescale_(lines: Lines) -> None:
     sums = sum_lines(lines, lines.weight.abs())
     rescale_by_norm_(lines.weight, sums.amax((1, 2, 3, 4), keepdim=True), lines.cap)
-
-
-def rescale_units_(lines: Lines) -> None:
-    """Rescaling in the (2, inf) norm."""
-    norms = torch.linalg.vector_norm(lines.weight, dim=3, keepdim=True)
-    rescale_by_norm_(lines.weight, norms.amax(2, keepdim=True), lines.cap)
-
-
-def project_units_(lines: Lines) -> None:
-    """The nearest point in the (2, inf) norm."""
-    norms = torch.linalg.vector_norm(lines.weight, dim=3, keepdim=True)
-    rescale_by_norm_(lines.weight, norms, lines.cap)

@@ -28,7 +28,7 @@ def build_mnist_net() -> nn.Sequential:
 
 
 def build_vgg19() -> nn.Sequential:
-    """For 32 × 32 colour images."""
+    """VGG19 for 32 × 32 colour images."""
     layers: list[nn.Module] = []
     channels = 3
     for width, count in ((64, 2), (128, 2), (256, 4), (512, 4), (512, 4)):
@@ -164,7 +164,7 @@ def build_gpt2_matrices() -> nn.Sequential:
 class Model(NamedTuple):
     build: Callable[[], nn.Module]
     input_shape: tuple[int, ...]
-    """With the batch size that its paper trains at."""
+    """The shape includes the batch size that the model's paper trains at."""
 
 
 MODELS = {

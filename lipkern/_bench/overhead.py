@@ -19,8 +19,8 @@ from .._utils.compat import tree_leaves, tree_map_only
 from .._utils.table import format_table
 from .models import MODELS
 from .timing import Call, time_calls
-from .torch_projections import is_eager, list_projection_implementations, make_torch_projection
-from .torch_steps import STEP_IMPLEMENTATIONS, make_torch_step
+from .torch_projections import make_eager_projections
+from .torch_steps import make_eager_step
 from .workload import METHODS, OPTIMIZERS, Workload
 
 _NORMS = {"l1 projection": 1, "l2 projection": 2, "linf projection": math.inf}
@@ -37,10 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--optimizer", default="Adam", choices=OPTIMIZERS)
-    parser.add_argument("--method", default=METHODS[0], choices=METHODS, help="of the projections")
-    parser.add_argument("--batch", type=int, help="for a built-in model; by default its paper's")
+    parser.add_argument(
+        "--method", default=METHODS[0], choices=METHODS, help="the projection method"
+    )
+    parser.add_argument(
+        "--batch", type=int, help="a built-in model's batch size (default: its paper's)"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_run_benchmark)
 
 
 def _load_model(name: str, batch: int | None) -> tuple[nn.Module, Any]:
@@ -71,32 +75,24 @@ def _make_passes(model: nn.Module, batch: Any) -> Call:
 def measure_overhead(
     model: nn.Module, batch: Any, optimizer: str, method: str, device: torch.device
 ) -> list[dict[str, Any]]:
-    """One row for each part of a training step, in seconds."""
-    rows: list[dict[str, Any]] = []
-    for part in tqdm([_PASSES, "optimiser step", *_NORMS], leave=False, disable=None):
-        if part == _PASSES:
-            seconds = time_calls({part: _make_passes(model, batch)}, device, max_time=1)[part]
-            model.zero_grad()
-            rows.append({"part": part, "lipkern": seconds, "torch": seconds})
-            continue
+    """Returns one row for each part of a training step, in seconds."""
+    seconds = time_calls({_PASSES: _make_passes(model, batch)}, device, max_time=1)[_PASSES]
+    model.zero_grad()
+    rows: list[dict[str, Any]] = [{"part": _PASSES, "lipkern": seconds, "torch": seconds}]
+    for part in tqdm(["optimiser step", *_NORMS], leave=False, disable=None):
         if part in _NORMS:
             workload = Workload(model, batch, _NORMS[part], method)
-            constraint = workload.make_constraint()
-            # Sorting is always slower than the other implementations.
-            names = [x for x in list_projection_implementations(workload) if "sort" not in x]
-            calls = {x: make_torch_projection(workload, x) for x in filter(is_eager, names)}
-            times = time_calls(
-                {"lipkern": constraint.project, **calls}, device, workload.make_reset()
-            )
+            call, setup = workload.make_constraint().project, workload.make_reset()
+            baselines = make_eager_projections(workload)
         else:
             workload = Workload(model, batch, method="rescale")
-            names = list(filter(is_eager, STEP_IMPLEMENTATIONS))
-            calls = {x: make_torch_step(workload.clone(), x, optimizer) for x in names}
-            times = time_calls(
-                {"lipkern": workload.make_optimizer(optimizer).step, **calls}, device
-            )
-        seconds = times.pop("lipkern")
-        rows.append({"part": part, "lipkern": seconds, "torch": min(times.values())})
+            call, setup = workload.make_optimizer(optimizer).step, None
+            baselines = {
+                name: make_eager_step(workload.clone(), name == "foreach", optimizer)
+                for name in ("loop", "foreach")
+            }
+        times = time_calls({"lipkern": call, **baselines}, device, setup)
+        rows.append({"part": part, "lipkern": times.pop("lipkern"), "torch": min(times.values())})
 
     for side in ("lipkern", "torch"):
         unprojected = rows[0][side] + rows[1][side]
@@ -106,7 +102,7 @@ def measure_overhead(
     return rows
 
 
-def run(options: argparse.Namespace) -> int:
+def _run_benchmark(options: argparse.Namespace) -> int:
     try:
         device = torch.empty(0, device=options.device).device
         if options.json and not options.json.parent.is_dir():
@@ -119,11 +115,9 @@ def run(options: argparse.Namespace) -> int:
     rows = measure_overhead(model.to(device), batch, options.optimizer, options.method, device)
 
     device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
-    threads = torch.get_num_threads()
-    print(
-        f"{options.model}, Langevin{options.optimizer}, {options.method}, on {device_name}", end=" "
-    )
-    print(f"({get_backend(device)}, {threads} threads)\n")
+    backend, threads = get_backend(device), torch.get_num_threads()
+    settings = f"{options.model}, Langevin{options.optimizer}, {options.method}"
+    print(f"{settings}, on {device_name} ({backend}, {threads} threads)\n")
     cells = [
         [
             row["part"],
@@ -138,22 +132,8 @@ def run(options: argparse.Namespace) -> int:
     print("PyTorch is the fastest implementation without torch.compile.")
     print("Its l2 projection of a convolutional model is 4 power iterations, which bound no norm.")
     if options.json:
-        settings = {
-            "model": options.model,
-            "optimizer": options.optimizer,
-            "method": options.method,
-        }
-        versions = {
-            "lipkern": __version__,
-            "torch": torch.__version__,
-            "backend": get_backend(device),
-        }
-        result = {
-            **settings,
-            **versions,
-            "device": device_name,
-            "threads": threads,
-            "seconds": rows,
-        }
+        result = {key: vars(options)[key] for key in ("model", "optimizer", "method")}
+        result |= {"lipkern": __version__, "torch": torch.__version__, "backend": backend}
+        result |= {"device": device_name, "threads": threads, "seconds": rows}
         options.json.write_text(json.dumps(result, indent=2) + "\n")
     return 0

@@ -9,7 +9,7 @@ import torch
 
 Call = Callable[[], object]
 
-# Calls between synchronisations of an accelerator, since training does not wait after each.
+# An accelerator is synchronised after this many calls, since training does not wait after each.
 _BATCH_SIZE = 10
 # A slow baseline is not repeated if it takes this many times as long as the fastest baseline.
 _ELIMINATION_RATIO = 2
@@ -29,7 +29,7 @@ def chain_calls(*calls: Call) -> Call:
 def time_round(
     call: Call, device: torch.device, setup: Call | None = None, batch_size: int = 1
 ) -> float:
-    """Seconds for each of `batch_size` calls, from an idle device until it is idle again."""
+    """Returns the mean seconds of `batch_size` calls, from an idle device to an idle device."""
     is_asynchronous, batch = device.type != "cpu", chain_calls(*[call] * batch_size)
     if setup:
         setup()
@@ -50,7 +50,7 @@ def sample_calls(
     turn_count: int,
     baselines: Collection[str] = (),
 ) -> dict[str, list[float]]:
-    """The seconds of each round of each call. Every call must have run once before.
+    """Returns the seconds of each round of each call. Every call must have run once before.
 
     The calls alternate for `turn_count` turns, so that all see the same load on the machine. Each
     runs for about `max_time` seconds in total; with 0, exactly once in a turn. `setup` precedes
@@ -81,7 +81,7 @@ def time_calls(
     setup: Call | None = None,
     max_time: float = 0.3,
 ) -> dict[str, float]:
-    """Each call's median seconds after a warm-up. Any call but "lipkern" is a baseline."""
+    """Returns each call's median seconds after a warm-up. Any call but "lipkern" is a baseline."""
     for call in calls.values():
         time_round(call, device, setup)
     samples = sample_calls(calls, device, setup, max_time, 3, calls.keys() - {"lipkern"})

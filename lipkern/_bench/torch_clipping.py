@@ -23,7 +23,7 @@ def _clip_by_eigh_(matrices: list[Tensor], grams: Tensor) -> None:
 
 
 def _clip_by_newton_schulz_(matrices: list[Tensor], grams: Tensor) -> None:
-    """Approximate, and valid only up to 1.6 times the cap, which saves normalising the matrices."""
+    """Clips approximately. The matrices are not normalised, so norm / cap must be below 1.6."""
     grams.diagonal(dim1=1, dim2=2).sub_(1)
     sign = grams
     for _ in range(_SIGN_ITERATIONS):

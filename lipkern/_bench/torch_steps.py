@@ -1,51 +1,55 @@
-"""A Langevin step in plain PyTorch. 16-bit parameters have float32 state.
+"""A Langevin step in eager PyTorch: torch's optimiser, fused where it can be, and then the noise.
 
-| Implementation | Meaning |
-| --- | --- |
-| loop, foreach | torch's optimiser, fused where it can be, and then the noise in eager mode |
-| compiled | The same, with one tensor's noise compiled for dynamic shapes |
-| graph | The same, with the noise of all tensors compiled as one graph |
-| update_graph | The whole update and its noise, compiled as one graph |
+16-bit parameters have float32 state.
 """
 
-import dataclasses
-import functools
 import inspect
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .compilation import compile_dynamic, compile_static
 from .timing import Call, chain_calls
 from .workload import SIGMA, Workload, get_optimizer_options
-
-STEP_IMPLEMENTATIONS = ("loop", "foreach", "compiled", "graph", "update_graph")
 
 _NOISE_EPS = 1e-6
 _NOISE_STATES = {"SGD": [], "RMSprop": ["square_avg"], "Adadelta": ["square_avg", "acc_delta"]}
 
 
-def make_torch_step(
-    workload: Workload, implementation: str, name: str = "Adam", sigma: float = SIGMA
+class Noise(NamedTuple):
+    params: list[Tensor]
+    states: list[list[Tensor]]
+    """Each state that preconditions the noise has one flat tensor for each parameter."""
+    scales: Iterator[float]
+    """Each step's scale has Adam's bias correction. A CUDA graph keeps the one of its capture."""
+    variance_factor: float
+    """Adadelta's `acc_delta` gains this multiple of the preconditioner."""
+
+
+def make_eager_step(
+    workload: Workload,
+    foreach: bool,
+    name: str,
+    sigma: float = SIGMA,
+    make_noise: Callable[[Noise], Call] | None = None,
 ) -> Call:
     """Takes one step without noise, which creates the state, and returns the call for the next."""
     params = [param.detach() for param in workload.params]
     grads = [param.grad for param in workload.params if param.grad is not None]
-    if implementation == "update_graph":
-        return _make_update_graph(workload.make_optimizer(name, sigma), params, grads, sigma)
     is_16_bit = params[0].itemsize == 2
     masters = [param.float() for param in params] if is_16_bit else params
     master_grads = [grad.float() for grad in grads] if is_16_bit else grads
     for master, grad in zip(masters, master_grads, strict=True):
         master.grad = grad
-    optimizer = _make_fastest_optimizer(masters, name, foreach=implementation != "loop")
+    optimizer = _make_fastest_optimizer(masters, name, foreach)
     optimizer.step()
     calls: list[Call] = [optimizer.step]
     if sigma:
-        calls.append(_make_noise(optimizer, name, sigma, implementation))
+        make_noise = make_noise or (_make_foreach_noise if foreach else _make_loop_noise)
+        calls.append(make_noise(_describe_noise(optimizer, name, sigma)))
     if is_16_bit:
         calls.insert(0, lambda: torch._foreach_copy_(master_grads, grads))
         calls.append(lambda: torch._foreach_copy_(params, masters))
@@ -61,110 +65,71 @@ def _make_fastest_optimizer(params: list[Tensor], name: str, foreach: bool) -> A
     return optimizer_type(params, **get_optimizer_options(name), **flags)
 
 
-def _add_noise_(param: Tensor, noise: Tensor, *states: Tensor, share: float) -> None:
-    """Adadelta's `acc_delta` gains `share` times the preconditioner."""
+def add_noise_(param: Tensor, samples: Tensor, *states: Tensor, variance_factor: float) -> None:
     if not states:
-        param.add_(noise)
+        param.add_(samples)
     elif len(states) == 1:
-        param.addcdiv_(noise, states[0].sqrt().add_(_NOISE_EPS).sqrt_())
+        param.addcdiv_(samples, states[0].sqrt().add_(_NOISE_EPS).sqrt_())
     else:
         preconditioner = (states[1] + _NOISE_EPS).div_(states[0] + _NOISE_EPS).sqrt_()
-        states[1].add_(preconditioner, alpha=share)
-        param.addcmul_(noise, preconditioner.sqrt_())
-
-
-def _draw_and_add_noise_(param: Tensor, scale: Tensor, *states: Tensor, share: float) -> None:
-    _add_noise_(param, scale * torch.randn_like(param), *states, share=share)
-
-
-def _add_noise_foreach_(
-    params: list[Tensor], noise: list[Tensor], *states: list[Tensor], share: float
-) -> None:
-    if not states:
-        torch._foreach_add_(params, noise)
-        return
-    if len(states) == 1:
-        roots = torch._foreach_sqrt(states[0])
-        torch._foreach_add_(roots, _NOISE_EPS)
-        torch._foreach_sqrt_(roots)
-        torch._foreach_addcdiv_(params, noise, roots)
-        return
-    preconditioners = torch._foreach_add(states[1], _NOISE_EPS)
-    torch._foreach_div_(preconditioners, torch._foreach_add(states[0], _NOISE_EPS))
-    torch._foreach_sqrt_(preconditioners)
-    torch._foreach_add_(states[1], preconditioners, alpha=share)
-    torch._foreach_sqrt_(preconditioners)
-    torch._foreach_addcmul_(params, noise, preconditioners)
+        states[1].add_(preconditioner, alpha=variance_factor)
+        param.addcmul_(samples, preconditioner.sqrt_())
 
 
 def _flatten(tensor: Tensor) -> Tensor:
-    """In memory order, and without a base tensor for the compiler to specialise on."""
+    """Returns a view in memory order, without a base tensor for a compiler to specialise on."""
     return tensor.as_strided((tensor.numel(),), (1,)).detach()
 
 
-def _make_noise(optimizer: Any, name: str, sigma: float, implementation: str) -> Call:
-    originals: list[Tensor] = optimizer.param_groups[0]["params"]
+def _describe_noise(optimizer: Any, name: str, sigma: float) -> Noise:
+    params: list[Tensor] = optimizer.param_groups[0]["params"]
     keys = _NOISE_STATES.get(name, ["exp_avg_sq"])
-    states = [[_flatten(optimizer.state[param][key]) for param in originals] for key in keys]
-    params, sizes = list(map(_flatten, originals)), [param.numel() for param in originals]
+    states = [[_flatten(optimizer.state[param][key]) for param in params] for key in keys]
     beta = optimizer.defaults.get("betas", (0, 0))[1]
-    base_scale, step_counts = sigma * math.sqrt(optimizer.defaults["lr"]), itertools.count(2)
+    scale = sigma * math.sqrt(optimizer.defaults["lr"])
+    scales = (scale * (1 - beta**step) ** 0.25 for step in itertools.count(2))
+    variance_factor = scale**2 * (1 - optimizer.defaults.get("rho", 1))
+    return Noise(list(map(_flatten, params)), states, scales, variance_factor)
 
-    def get_scale() -> float:
-        """With Adam's bias correction. A CUDA graph keeps the value from its capture."""
-        return base_scale * (1 - beta ** next(step_counts)) ** 0.25
 
-    # The compiler's generator saves a pass on a GPU, and is slower than `normal_` on a CPU.
-    is_drawn_inline = implementation in ("compiled", "graph") and not params[0].is_cpu
-    add_: Any = _draw_and_add_noise_ if is_drawn_inline else _add_noise_
-    share = base_scale**2 * (1 - optimizer.defaults.get("rho", 1))
-    add_ = functools.partial(
-        compile_dynamic(add_) if implementation == "compiled" else add_, share=share
-    )
-    buffer = params[0].new_empty(() if is_drawn_inline else (sum(sizes),))
-    noise = [buffer] * len(sizes) if is_drawn_inline else list(map(_flatten, buffer.split(sizes)))
+def allocate_samples(params: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Returns one buffer for all parameters' noise, and each parameter's view of it."""
+    sizes = [param.numel() for param in params]
+    buffer = params[0].new_empty(sum(sizes))
+    return buffer, list(map(_flatten, buffer.split(sizes)))
 
-    def add_to_each() -> None:
-        if implementation == "foreach":
-            _add_noise_foreach_(params, noise, *states, share=share)
-            return
-        for arguments in zip(params, noise, *states, strict=True):
-            add_(*arguments)
 
-    add_to_all = compile_static(add_to_each) if implementation == "graph" else add_to_each
+def _make_loop_noise(noise: Noise) -> Call:
+    _, samples = allocate_samples(noise.params)
 
     def call() -> None:
-        scale = get_scale()
-        if implementation == "loop":  # Each tensor's noise is used while it is in the cache.
-            for arguments in zip(params, noise, *states, strict=True):
-                arguments[1].normal_(std=scale)
-                add_(*arguments)
-            return
-        _ = buffer.fill_(scale) if is_drawn_inline else buffer.normal_(std=scale)
-        add_to_all()
+        scale = next(noise.scales)
+        # Each tensor's samples are used while they are in the cache.
+        for arguments in zip(noise.params, samples, *noise.states, strict=True):
+            arguments[1].normal_(std=scale)
+            add_noise_(*arguments, variance_factor=noise.variance_factor)
 
     return call
 
 
-def _make_update_graph(
-    optimizer: Any, params: list[Tensor], grads: list[Tensor], sigma: float
-) -> Call:
-    """The reference's rule as one graph, which the compiler can fuse into one pass a tensor."""
-    config, lr = optimizer._config_type.from_group(optimizer.defaults), optimizer.defaults["lr"]
-    noiseless = dataclasses.replace(config, sigma=0.0)
-    dtype = torch.promote_types(params[0].dtype, torch.float32)
-    states = [{k: torch.zeros_like(p, dtype=dtype) for k in config.state_names} for p in params]
-    step_count = torch.zeros((), device=params[0].device)
+def _make_foreach_noise(noise: Noise) -> Call:
+    (buffer, samples), params, states = allocate_samples(noise.params), noise.params, noise.states
 
-    def update(sigma: float, step: Any) -> None:
-        for param, grad, state in zip(params, grads, states, strict=True):
-            rule = config if sigma else noiseless
-            direction, preconditioner = rule.precondition(grad.to(dtype), state, step)
-            theta = param.to(dtype) * (1 - lr * config.weight_decay) - lr * direction
-            if sigma:
-                theta += sigma * (lr * preconditioner) ** 0.5 * torch.randn_like(theta)
-            param.copy_(theta)
+    def call() -> None:
+        buffer.normal_(std=next(noise.scales))
+        if not states:
+            torch._foreach_add_(params, samples)
+        elif len(states) == 1:
+            roots = torch._foreach_sqrt(states[0])
+            torch._foreach_add_(roots, _NOISE_EPS)
+            torch._foreach_sqrt_(roots)
+            torch._foreach_addcdiv_(params, samples, roots)
+        else:
+            preconditioners = torch._foreach_add(states[1], _NOISE_EPS)
+            torch._foreach_div_(preconditioners, torch._foreach_add(states[0], _NOISE_EPS))
+            torch._foreach_sqrt_(preconditioners)
+            torch._foreach_add_(states[1], preconditioners, alpha=noise.variance_factor)
+            torch._foreach_sqrt_(preconditioners)
+            torch._foreach_addcmul_(params, samples, preconditioners)
 
-    update(0, 1)
-    step_count += 1
-    return compile_static(lambda: update(sigma, step_count.add_(1) if config.rule == "adam" else 2))
+    return call

@@ -20,8 +20,6 @@ from .lines import Lines, count_iterations, get_lines, make_converging_projectio
 
 type Norm = float | tuple[float, float]
 
-UNIT_NORM = (2, math.inf)
-NORMS: dict[str, Norm] = {"l1": 1, "l2": 2, "linf": math.inf, "2toinf": UNIT_NORM}
 METHODS = ("nearest", "rescale")
 OPTIMIZERS = ("Adam", "AdamW", "RMSprop", "Adadelta", "SGD")
 # The noise is about a seventh of a step: enough to spread the elements, too little to reverse one.
@@ -47,19 +45,9 @@ class Workload:
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        example: Any = None,
-        p: Norm = math.inf,
-        method: str = "nearest",
-        dtype: torch.dtype | None = None,
-        channels_last: bool = False,
+        self, model: nn.Module, example: Any = None, p: Norm = math.inf, method: str = "nearest"
     ) -> None:
         self.model, self.example, self.p, self.method = copy.deepcopy(model), example, p, method
-        if dtype is not None:
-            self.model, self.example = self.model.to(dtype), example.to(dtype)
-        if channels_last:
-            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._find_tensors()
         for param in self.params:
             param.grad = torch.empty_like(param).uniform_(0.5, 1.5).copysign_(-param.detach())
@@ -80,7 +68,7 @@ class Workload:
         self.weights: list[Tensor] = [layer.weight for layer in self.layers]
 
     def _view_layers(self, select: Callable[[Tensor], Any]) -> list[Layer]:
-        """Each map's view of the tensor that `select` gives for its parameter."""
+        """Returns each map's view of the tensor that `select` gives for its parameter."""
         return [
             spec.get_layer(module, select(spec.get_parameter(module)))
             for module, spec in zip(self.modules, self._specs, strict=True)
@@ -131,11 +119,11 @@ class Workload:
 
     @functools.cached_property
     def threshold_iterations(self) -> int:
-        """The iterations that the slowest line needs at the initial weights."""
+        """The slowest line needs this many iterations at the initial weights."""
         return max(map(count_iterations, self.list_lines()), default=1)
 
     def list_lines(self) -> list[Lines]:
-        """Of each layer other than the batch norms."""
+        """Returns the lines of each layer other than the batch norms."""
         return [
             get_lines(layer, 1 if self.p == 1 else math.inf, cap)
             for layer, cap in zip(self.layers, self.caps, strict=True)
@@ -145,7 +133,7 @@ class Workload:
     def clone(self) -> Self:
         """The clone has its own weights, and shares the gradients, which nothing writes."""
         if self.has_thresholds:
-            _ = self.threshold_iterations  # Computed once for all clones.
+            _ = self.threshold_iterations  # The clones then share the cached value.
         clone = copy.copy(self)
         clone.model = copy.deepcopy(self.model)
         clone._find_tensors()
@@ -169,6 +157,6 @@ class Workload:
         return constraint
 
     def make_reset(self) -> functools.partial:
-        """A call that restores the current weights, for timing a projection without a step."""
+        """Returns a call that restores the current weights, to time a projection without a step."""
         saved = [weight.clone() for weight in self.weights]
         return functools.partial(torch._foreach_copy_, self.weights, saved)

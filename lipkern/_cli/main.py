@@ -16,7 +16,7 @@ from .self_check import CHECKS
 
 
 def _list_devices() -> dict[torch.device, str]:
-    """Every device that torch can use, with its name."""
+    """Returns every device that torch can use, with its name."""
     devices = {torch.device("cpu"): platform.machine()}
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         name = getattr(torch.get_device_module(accelerator), "get_device_name", lambda _: "-")

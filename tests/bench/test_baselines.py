@@ -5,18 +5,16 @@ import math
 
 import pytest
 import torch
+from compilation import is_eager
 from l2_support import clip_by_svd
 from oracles import compute_true_norm
+from projection_baselines import UNIT_NORM, list_projection_implementations, make_torch_projection
+from step_baselines import STEP_IMPLEMENTATIONS, make_torch_step
 from torch import nn
 
 from lipkern._bench.lines import sum_lines
-from lipkern._bench.torch_projections import (
-    is_eager,
-    list_projection_implementations,
-    make_torch_projection,
-)
-from lipkern._bench.torch_steps import STEP_IMPLEMENTATIONS, make_torch_step
-from lipkern._bench.workload import METHODS, OPTIMIZERS, UNIT_NORM, Workload
+from lipkern._bench.torch_projections import make_eager_projections
+from lipkern._bench.workload import METHODS, OPTIMIZERS, Workload
 
 
 @pytest.fixture
@@ -28,7 +26,7 @@ def trace_only(monkeypatch):
     )
 
 
-def make_workload(p=math.inf, method="nearest", **options):
+def make_workload(p=math.inf, method="nearest", channels_last=False):
     torch.manual_seed(0)
     model = nn.Sequential(
         *(nn.Conv2d(2, 6, 3, 2, 1), nn.BatchNorm2d(6)),
@@ -37,7 +35,9 @@ def make_workload(p=math.inf, method="nearest", **options):
     )
     for batch_norm in (model[1], model[3]):
         batch_norm.running_var.uniform_(0.5, 2)
-    return Workload(model, torch.randn(3, 2, 5, 5), p, method, **options)
+    if channels_last:
+        model.to(memory_format=torch.channels_last)
+    return Workload(model, torch.randn(3, 2, 5, 5), p, method)
 
 
 def list_line_slices(module, p):
@@ -97,6 +97,25 @@ def test_projections_match_the_oracle(p, method, channels_last):
     workload = make_workload(p, method, channels_last=channels_last)
     names = list_projection_implementations(workload)
     assert_implementations_match_oracle(workload, filter(is_eager, names))
+
+
+@pytest.mark.parametrize("is_dense", [False, True])
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+def test_the_command_has_every_eager_projection_except_sorting(p, method, is_dense):
+    workload = Workload(nn.Linear(9, 7), None, p, method) if is_dense else make_workload(p, method)
+    names = filter(is_eager, list_projection_implementations(workload))
+    reset = workload.make_reset()
+    torch.manual_seed(0)  # The power iteration starts from a random vector.
+    calls = make_eager_projections(workload)
+    assert calls.keys() == {name for name in names if "sort" not in name}
+    for name, call in calls.items():
+        reset()
+        expected = workload.clone()
+        torch.manual_seed(0)
+        make_torch_projection(expected, name)()
+        call()
+        assert all(map(torch.equal, workload.weights, expected.weights)), name
 
 
 @pytest.mark.extended

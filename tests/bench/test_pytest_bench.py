@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import report
 
 pytestmark = pytest.mark.extended
 
@@ -29,7 +30,7 @@ def run_python(*arguments, module_directory=ROOT / "bench"):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-def test_an_interrupted_run_is_saved_reported_and_compared(tmp_path, import_bench_module):
+def test_an_interrupted_run_is_saved_reported_and_compared(tmp_path):
     pytest.importorskip("pytest_benchmark")
     (tmp_path / "interrupt.py").write_text(INTERRUPTING_PLUGIN)
     path = tmp_path / "cpu.json"
@@ -55,7 +56,7 @@ def test_an_interrupted_run_is_saved_reported_and_compared(tmp_path, import_benc
     assert {x for x in entries if entries[x]["group"] == group} == {f"{group} {x}" for x in labels}
     stats = entries[f"{group} lipkern"]["stats"]
     assert stats["rounds"] == 2 and "data" not in stats
-    tables = import_bench_module("report").build_tables(tmp_path)
+    tables = report.build_tables(tmp_path)
     assert list(tables)[1:] == ["cpu/step", "cpu/l2", "cpu/sampler", "cpu/host_project"]
 
     # No real call is as fast as the stored one, so this is a regression on any machine.

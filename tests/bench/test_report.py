@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import report
 
 MACHINE = {"cpu": "Z80", "gpu": None, "backend": "avx2", "threads": 2, "torch": "9", "python": "3"}
 STEP_CASE = {"model": "mlp30", "norm": "linf", "method": "nearest"}
@@ -26,12 +27,7 @@ def write_run(path, benchmarks, datetime="2000", **machine):
     path.write_text(json.dumps(header | {"datetime": datetime, "benchmarks": benchmarks}))
 
 
-@pytest.fixture
-def report(import_bench_module):
-    return import_bench_module("report")
-
-
-def test_tables_come_from_the_data(report, tmp_path):
+def test_tables_come_from_the_data(tmp_path):
     write_run(tmp_path / "cpu.json", make_group("test_step", STEP_CASE, STEP_SECONDS))
     page = tmp_path / "page.md"
     page.write_text("Before\n<!-- table:cpu/step -->\nstale\n<!-- /table -->\nAfter\n")
@@ -42,7 +38,7 @@ def test_tables_come_from_the_data(report, tmp_path):
     assert text.startswith("Before\n") and text.endswith("After\n") and "stale" not in text
 
 
-def test_a_later_run_replaces_its_groups_and_keeps_the_others(report, tmp_path):
+def test_a_later_run_replaces_its_groups_and_keeps_the_others(tmp_path):
     groups = [make_group("test_noise", {"model": x}, {"lipkern": 1e-3}) for x in "ab"]
     write_run(tmp_path / "cpu-z.json", groups[0] + groups[1])
     repeated = make_group("test_noise", {"model": "a"}, {"lipkern": 2e-3})
@@ -52,7 +48,7 @@ def test_a_later_run_replaces_its_groups_and_keeps_the_others(report, tmp_path):
     assert "| 2, 999 | torch 9, Python 3 | commit2001, commit2000 |" in tables["environments"]
 
 
-def test_a_gpu_row_has_both_modes_and_names_what_is_omitted(report, tmp_path):
+def test_a_gpu_row_has_both_modes_and_names_what_is_omitted(tmp_path):
     case, omitted = {"model": "a"}, {"posteriors": "not installed"}
     eager = make_group("test_sampler", case, {"lipkern": 2e-5, "loop": 8e-5}, omitted=omitted)
     graph = make_group("test_sampler", case, {"lipkern": 1e-5}, "graph")
@@ -73,13 +69,13 @@ def test_a_gpu_row_has_both_modes_and_names_what_is_omitted(report, tmp_path):
         ("training", {"plain": 3, "lipkern/x": 1, "lipkern/first": 7}, "1,000 (25.0%) | 7.0 |"),
     ],
 )
-def test_tables_with_derived_columns(report, tmp_path, test, seconds, expected):
+def test_tables_with_derived_columns(tmp_path, test, seconds, expected):
     write_run(tmp_path / "cpu.json", make_group(f"test_{test}", {"model": "a"}, seconds))
     assert report.build_tables(tmp_path)[f"cpu/{test}"].endswith(expected)
 
 
 @pytest.mark.parametrize("text", ["", "{}"])
-def test_a_file_in_another_format_is_named(report, tmp_path, capsys, text):
+def test_a_file_in_another_format_is_named(tmp_path, capsys, text):
     (tmp_path / "other.json").write_text(text)
     with pytest.raises(SystemExit):
         report.main(["--data", str(tmp_path)])
@@ -87,13 +83,13 @@ def test_a_file_in_another_format_is_named(report, tmp_path, capsys, text):
 
 
 @pytest.mark.extended
-def test_the_plot_comes_from_the_data(import_bench_module, tmp_path):
-    pytest.importorskip("matplotlib")
+def test_the_plot_comes_from_the_data(tmp_path):
+    plot = pytest.importorskip("plot")  # It requires matplotlib.
     write_run(tmp_path / "cpu.json", make_group("test_step", STEP_CASE, STEP_SECONDS))
     output = tmp_path / "plot.png"
-    import_bench_module("plot").main(["--data", str(tmp_path), "--output", str(output)])
+    plot.main(["--data", str(tmp_path), "--output", str(output)])
     assert output.read_bytes().startswith(b"\x89PNG")
 
 
-def test_committed_tables_are_up_to_date(report):
+def test_committed_tables_are_up_to_date():
     assert report.main(["--check"]) == 0

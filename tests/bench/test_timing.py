@@ -3,6 +3,7 @@
 import itertools
 import types
 
+import measurement
 import pytest
 import torch
 
@@ -68,9 +69,7 @@ def test_only_a_slow_baseline_far_behind_the_fastest_is_not_repeated(clock):
 
 
 @pytest.fixture
-def measure_on_fake_gpu(clock, import_bench_module, monkeypatch):
-    measurement = import_bench_module("measurement")
-
+def measure_on_fake_gpu(clock, monkeypatch):
     def measure(synchronizing=(), uncapturable=(), raising=(), is_disabled=False):
         names = ["lipkern", "loop", "foreach", "graph"]
         calls = {name: clock.make_call(name, 0.02, CUDA) for name in names}
