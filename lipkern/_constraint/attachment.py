@@ -1,28 +1,161 @@
-"""Runs a projection at the end of an optimiser's `step()`, however that optimiser is wrapped."""
+"""Projects each layer at the end of the `step()` of the optimiser that updates it."""
 
+import os
 import types
+import warnings
+import weakref
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, override
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
+from .._plan.layer_state import LayerState
 from .._plan.projection import AttachedProjection
 from .._utils.compat import ends_with_step_hooks
+from .caps import format_names
+from .ties import Ties
 
 # Their wrappers only decide whether the optimiser inside steps, and write no weight.
 _FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+_LIBRARY_DIRECTORIES = tuple(
+    os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__)
+)
 
 
-def attach_projection(optimizer: Any, projection: AttachedProjection) -> RemovableHandle:
+class Attachment:
+    """An attached optimiser and those inside it, which are referenced weakly."""
+
+    def __init__(self, optimizer: Any) -> None:
+        _check_optimizer(optimizer)
+        target = _unwrap_framework(optimizer)
+        self._references = list(map(weakref.ref, [target, *_list_inner_optimizers(target)]))
+
+    def list_optimizers(self) -> list[Any]:
+        return [x for reference in self._references if (x := reference()) is not None]
+
+    def list_parameters(self) -> list[Tensor]:
+        return [param for each in self.list_optimizers() for param in list_parameters(each)]
+
+    def includes(self, optimizer: Any) -> bool:
+        return any(each is optimizer for each in self.list_optimizers())
+
+    def may_update_copy(self, weight: Tensor, model_parameters: set[Tensor]) -> bool:
+        """Whether it may write `weight` from a tensor outside the model, such as a master copy."""
+        parameters = self.list_parameters()
+        is_wrapper = len(self._references) > 1 or not parameters
+        if is_wrapper and model_parameters.isdisjoint(parameters):
+            return True
+        return any(x.shape == weight.shape and x not in model_parameters for x in parameters)
+
+
+class Attachments:
+    """A constraint's attached optimisers. A copy or a pickle has none."""
+
+    def __init__(self) -> None:
+        self._by_handle: OrderedDict[int, list[Attachment]] = OrderedDict()
+        self._signature: object = []
+        self._reported_names: set[str] = set()
+
+    @override
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Attachments, ()
+
+    def add(
+        self,
+        optimizers: Sequence[Any],
+        create_projection: Callable[[Attachment], AttachedProjection],
+    ) -> RemovableHandle:
+        if not optimizers:
+            raise TypeError("attach() requires at least one optimizer")
+        attachments = list(map(Attachment, optimizers))  # All are checked before any is changed.
+        handle = _Handle(self._by_handle)
+        self._by_handle[handle.id] = attachments
+        handle.hooks = list(map(_install_hook, optimizers, map(create_projection, attachments)))
+        return handle
+
+    def list_all(self) -> list[Attachment]:
+        return [each for attachments in self._by_handle.values() for each in attachments]
+
+    def _get_signature(self) -> object:
+        """A single optimiser projects every layer, so its parameters do not matter."""
+        if len(attachments := self.list_all()) == 1:
+            return attachments
+        return [(each, list(map(id, each.list_parameters()))) for each in attachments]
+
+    def has_changed(self) -> bool:
+        """Whether the result of the last `assign_layers` may be outdated."""
+        return self._get_signature() != self._signature
+
+    def _list_distinct(self) -> list[Attachment]:
+        """Omits an attachment if another one already runs at each step of its optimiser."""
+        distinct: list[Attachment] = []
+        for each in sorted(self.list_all(), key=lambda x: -len(x.list_optimizers())):
+            optimizers = each.list_optimizers()
+            if optimizers and not any(other.includes(optimizers[0]) for other in distinct):
+                distinct.append(each)
+        return distinct
+
+    def _find_owners(
+        self, model: nn.Module, states: Sequence[LayerState]
+    ) -> list[tuple[Attachment, ...]]:
+        """For each layer, the attachments whose step writes its weight."""
+        attachments, model_parameters = self._list_distinct(), set(model.parameters())
+        ties = {each: Ties((x, each) for x in each.list_parameters()) for each in attachments}
+        return [
+            tuple(each for each in attachments if ties[each].find(weight))
+            or tuple(each for each in attachments if each.may_update_copy(weight, model_parameters))
+            for weight in (state.get_parameter() for state in states)
+        ]
+
+    def assign_layers(
+        self, model: nn.Module, states: Sequence[LayerState]
+    ) -> list[tuple[Attachment, ...]]:
+        """For each layer, the attachments that project it: its owners, or else the last one."""
+        self._signature, last = self._get_signature(), tuple(self._list_distinct()[-1:])
+        return [owners or last for owners in self._find_owners(model, states)]
+
+    def report_unowned(self, model: nn.Module, states: Sequence[LayerState]) -> None:
+        pairs = zip(states, self._find_owners(model, states), strict=True)
+        unowned = dict.fromkeys(state.name for state, owners in pairs if not owners)
+        if names := [name for name in unowned if name not in self._reported_names]:
+            self._reported_names.update(names)
+            warnings.warn(
+                f"no attached optimiser updates the capped layers {format_names(names, 20)}, so "
+                "another optimiser's step can leave them above their caps. Pass every optimiser "
+                "to attach(), or freeze these layers, or map them to None in max_norm",
+                skip_file_prefixes=_LIBRARY_DIRECTORIES,
+            )
+
+
+class _Handle(RemovableHandle):
+    """Detaches all optimisers of one `attach` call."""
+
+    hooks: Sequence[RemovableHandle] = ()
+
+    @override
+    def remove(self) -> None:
+        super().remove()
+        for hook in self.hooks:
+            hook.remove()
+
+
+def list_parameters(optimizer: Any) -> list[Tensor]:
+    return [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+
+
+def _check_optimizer(optimizer: Any) -> None:
     inner = _list_inner_optimizers(optimizer)
     is_optimizer = isinstance(optimizer, Optimizer) or hasattr(optimizer, "param_groups") or inner
     has_step = callable(getattr(optimizer, "step", None)) and hasattr(optimizer, "__dict__")
     if not (is_optimizer and has_step) or isinstance(optimizer, LRScheduler):
         raise TypeError(
-            f"expected a torch.optim.Optimizer or a wrapper of one, got {type(optimizer).__name__}"
+            "each optimizer must be a torch.optim.Optimizer or a wrapper of one, "
+            f"got {type(optimizer).__name__}"
         )
     for each in (optimizer, *inner):
         has_modes = all(callable(getattr(type(each), name, None)) for name in ("train", "eval"))
@@ -33,11 +166,17 @@ def attach_projection(optimizer: Any, projection: AttachedProjection) -> Removab
                 "caps cannot hold. Use an optimiser that keeps one set of weights"
             )
 
-    target = optimizer
-    while _is_framework_wrapper(target):
-        target = target.optimizer
+
+def _unwrap_framework(optimizer: Any) -> Any:
+    while _is_framework_wrapper(optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _install_hook(optimizer: Any, projection: AttachedProjection) -> RemovableHandle:
+    target = _unwrap_framework(optimizer)
     if not ends_with_step_hooks(target) or _list_inner_optimizers(target):
-        return _wrap_step(optimizer, inner, projection)
+        return _wrap_step(optimizer, _list_inner_optimizers(optimizer), projection)
     register = getattr(target, "_register_projection", None)
     return (register and register(projection)) or target.register_step_post_hook(
         lambda stepped, *_: projection.run(_get_found_inf(stepped))

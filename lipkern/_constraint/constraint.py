@@ -23,7 +23,7 @@ from .._plan.projection import AttachedProjection, Fusion, ProjectionPlan
 from .._projections.norms import compute_norms
 from .._utils.capture import refuse_capture
 from .._utils.compat import disable_dynamo, is_abstract
-from .attachment import attach_projection
+from .attachment import Attachment, Attachments
 from .caps import Caps, MaxNorm, format_names
 from .checkpoint import load_states, save_states
 from .relative import ReferenceNorms
@@ -66,8 +66,9 @@ class Constraint(HasRanks):
 
     # Assigning any other attribute raises, rather than having no effect.
     __slots__ = (
-        "__weakref__", "_caps", "_fsdp_modules", "_method", "_model", "_options", "_p", "_plan",
-        "_ranks", "_references", "_sizes", "_states", "_variance_check",
+        "__weakref__", "_attachments", "_caps", "_fsdp_modules", "_is_new_plan", "_method",
+        "_model", "_options", "_p", "_plan", "_ranks", "_references", "_sizes", "_states",
+        "_variance_check",
     )  # fmt: skip
     _caps: Caps
 
@@ -92,6 +93,8 @@ class Constraint(HasRanks):
         self._sizes = InputSizes(example_input if p == 2 else None)
         self._states: list[LayerState] = []
         self._plan: ProjectionPlan | None = None
+        self._is_new_plan = False
+        self._attachments = Attachments()
         self._fsdp_modules: list[nn.Module] = []
         self._variance_check = VarianceCheck()
         self._references = ReferenceNorms() if relative else None
@@ -201,32 +204,37 @@ class Constraint(HasRanks):
 
     def project(self) -> None:
         """Brings each weight within its cap."""
-        self._project(None)
+        self._project(None, None)
 
     def _get_replicas(self) -> Ranks | None:
         return self._ranks if self._ranks.has_peers() else None
 
-    def _get_fusion(self) -> Fusion | None:
-        if not self._plan or self._fsdp_modules or self._plan.replicas is not self._get_replicas():
-            return None
-        return self._plan.get_fusion(self._model)
+    def _get_valid_plan(self) -> ProjectionPlan | None:
+        """The plan, if it is for the present ranks and optimisers. It checks the model itself."""
+        plan = self._plan
+        is_valid = plan and plan.replicas is self._get_replicas()
+        return plan if is_valid and not self._attachments.has_changed() else None
+
+    def _get_fusion(self, attachment: Attachment) -> Fusion | None:
+        plan = None if self._fsdp_modules else self._get_valid_plan()
+        return plan.get_fusion(self._model, attachment) if plan else None
 
     @disable_dynamo
-    def _project(self, skip: Tensor | None, is_fused: bool = False) -> None:
+    def _project(
+        self, attachment: Attachment | None, skip: Tensor | None, is_fused: bool = False
+    ) -> None:
         """`is_fused` means that the optimiser's step has run the plan's `Fusion`."""
-        plan = self._plan
-        if plan and is_fused:
-            plan.run(skip, self._options, first=1)
-            return
-        reshard_modules(self._fsdp_modules)
-        replicas = self._get_replicas()
-        if (
-            plan
-            and plan.replicas is replicas
-            and plan.run_if_current(self._model, skip, self._options)
-        ):
-            return
-        self._create_plan(replicas).run(skip, self._options)
+        if self._plan and is_fused:
+            self._plan.run(attachment, skip, self._options, first=1)
+        else:
+            reshard_modules(self._fsdp_modules)
+            plan = self._get_valid_plan()
+            if not (plan and plan.run_if_current(self._model, attachment, skip, self._options)):
+                self._create_plan(self._get_replicas()).run(attachment, skip, self._options)
+        # Before a step, further calls of attach and add_param_group may still follow.
+        if self._is_new_plan and attachment:
+            self._is_new_plan = False
+            self._attachments.report_unowned(self._model, self._list_active())
 
     def _create_plan(self, replicas: Ranks | None) -> ProjectionPlan:
         for device in {parameter.device for parameter in self._model.parameters()}:
@@ -240,14 +248,29 @@ class Constraint(HasRanks):
             layers = {state.name: state.get_layer() for state in active if state.spec.variance}
             variances = {name: v for name, (_, _, v) in layers.items() if v is not None}
             self._variance_check.require_same(variances, replicas)
-        plan = ProjectionPlan(self._model, active, self._p, self._method, replicas, is_exhaustive)
+        owners = dict(
+            zip(active, self._attachments.assign_layers(self._model, active), strict=True)
+        )
+        plan = ProjectionPlan(self._model, owners, self._p, self._method, replicas, is_exhaustive)
         plan.set_caps(self._get_cap)
-        self._plan = plan
+        self._plan, self._is_new_plan = plan, True
         return plan
 
-    def attach(self, optimizer: Any) -> RemovableHandle:
-        """Projects at the end of each `optimizer.step()`, until the handle's `remove()`."""
-        return attach_projection(optimizer, AttachedProjection(self._project, self._get_fusion))
+    def attach(self, *optimizers: Any, optimizer: Any = None) -> RemovableHandle:
+        """Projects each layer at the end of the `step()` of the optimiser that updates it.
+
+        Several calls add up, and each handle's `remove()` detaches the optimisers of its call.
+        `optimizer` passes one by keyword. Layers that no attached optimiser updates get a warning
+        at the next step, and the last attached optimiser projects them.
+        """
+        optimizers += () if optimizer is None else (optimizer,)
+        return self._attachments.add(optimizers, self._create_projection)
+
+    def _create_projection(self, attachment: Attachment) -> AttachedProjection:
+        return AttachedProjection(
+            functools.partial(self._project, attachment),
+            functools.partial(self._get_fusion, attachment),
+        )
 
     def norms(self) -> dict[str, float]:
         """Each capped layer's current norm, run to convergence. Tracking is not affected.

@@ -1,6 +1,6 @@
 """What a constraint prepares once, and runs at every step until its model changes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -49,6 +49,10 @@ class AttachedProjection(NamedTuple):
     get_fusion: Callable[[], Fusion | None]
 
 
+type Owners = Mapping[LayerState, tuple[Hashable, ...]]
+"""For each layer, the keys of the optimisers whose step projects it."""
+
+
 class _Batch:
     """Moves its layers' state to their device."""
 
@@ -80,30 +84,44 @@ class _Batch:
         return Records(self.names, self.norms, self.caps.tensor, *self.counts.unbind(1))
 
 
+class _Schedule(NamedTuple):
+    """The batches that one call projects."""
+
+    batches: list[_Batch]
+    arguments: LineArguments | None
+    """Those of the first batch, if the extension can run it alone."""
+
+
+_EMPTY_SCHEDULE = _Schedule([], None)
+
+
 @torch.no_grad()
 def _create_batches(
-    states: list[LayerState], p: Norm, method: str, has_replicas: bool
+    states: list[LayerState], owners: Owners, p: Norm, method: str, has_replicas: bool
 ) -> list[_Batch]:
     gathered = [state for state in states if state.needs_gathering()]
     states = [state for state in states if not state.needs_gathering()]
     layers = [state.get_layer() for state in states]
     # Variances that need a broadcast would keep all other layers out of the optimiser's kernel.
     separates = has_replicas and not has_dtensor(layer.weight for layer in layers)
-    is_separate = [separates and state.spec.variance is not None for state in states]
+    partitions = [(owners[x], separates and x.spec.variance is not None) for x in states]
     batches = [
         _Batch(select_items(states, indices), projection)
-        for indices, projection in create_batches(layers, p, method, is_separate)
+        for indices, projection in create_batches(layers, p, method, partitions)
     ]
-    if gathered:
-        batches.append(_Batch(gathered, GatheredProjection(gathered, p, method)))
+    for keys in dict.fromkeys(owners[state] for state in gathered):
+        members = [state for state in gathered if owners[state] == keys]
+        batches.append(_Batch(members, GatheredProjection(members, p, method)))
     return batches
 
 
 class ProjectionPlan:
+    """A method's `owner` selects the layers of one optimiser, or all layers if it is None."""
+
     def __init__(
         self,
         model: nn.Module,
-        states: Sequence[LayerState],
+        owners: Owners,
         p: Norm,
         method: str,
         replicas: Ranks | None,
@@ -115,8 +133,8 @@ class ProjectionPlan:
         in more than its values and its address.
         """
         self.replicas = replicas
-        active = [state for state in states if not is_abstract(state.get_parameter())]
-        self._batches = _create_batches(active, p, method, replicas is not None)
+        active = [state for state in owners if not is_abstract(state.get_parameter())]
+        self._batches = _create_batches(active, owners, p, method, replicas is not None)
         for batch in self._batches:
             try:
                 batch.projection.check()
@@ -132,9 +150,15 @@ class ProjectionPlan:
                 bool(replicas and batch.has_statistics),
             )
         )
-        self._arguments = None
-        if self._batches and not (replicas and self._batches[0].has_statistics):
-            self._arguments = self._batches[0].create_line_arguments()
+        owned_batches: dict[Hashable, list[_Batch]] = {}
+        for batch in self._batches:
+            for owner in (None, *owners[batch.states[0]]):
+                owned_batches.setdefault(owner, []).append(batch)
+        self._schedules = {}
+        for owner, batches in owned_batches.items():
+            needs_broadcast = replicas and batches[0].has_statistics
+            arguments = None if needs_broadcast else batches[0].create_line_arguments()
+            self._schedules[owner] = _Schedule(batches, arguments)
         self._native = _C.ProjectionPlan(KINDS, model, is_exhaustive)
         self._views = WeightViews(
             (batch.states, batch.projection.weights) for batch in self._batches
@@ -149,37 +173,34 @@ class ProjectionPlan:
             if (caps := list(map(get_cap, batch.states))) != batch.caps:
                 batch.caps.assign(caps)
 
-    def get_fusion(self, model: nn.Module) -> Fusion | None:
+    def get_fusion(self, model: nn.Module, owner: Hashable) -> Fusion | None:
         self._rebind_views(model)
-        return self._arguments and Fusion(self._native, model, self._arguments)
+        arguments = self._schedules.get(owner, _EMPTY_SCHEDULE).arguments
+        return arguments and Fusion(self._native, model, arguments)
 
     def run_if_current(
-        self, model: nn.Module, skip: Tensor | None, options: TrackingOptions
+        self, model: nn.Module, owner: Hashable, skip: Tensor | None, options: TrackingOptions
     ) -> bool:
         """Projects, unless the model has changed since the plan was built."""
         self._rebind_views(model)
-        arguments, skips = None if is_tracing() else self._arguments, self._copy_skip(skip)
+        batches, arguments = self._schedules.get(owner, _EMPTY_SCHEDULE)
+        arguments, skips = None if is_tracing() else arguments, _copy_skip(skip, batches)
         try:
             first_skip = skips.get(arguments.counts.device) if arguments and skips else None
             ran_first = self._native.run(model, arguments, first_skip)
         except LayerError as error:
-            error.relabel(self._batches[0].names)
+            error.relabel(batches[0].names)
             raise
         if ran_first is None:
             return False
-        self._run_batches(self._batches[ran_first:], skips, options)
+        self._run_batches(batches[ran_first:], skips, options)
         return True
 
-    def run(self, skip: Tensor | None, options: TrackingOptions, first: int = 0) -> None:
-        if batches := self._batches[first:]:
-            self._run_batches(batches, self._copy_skip(skip, first), options)
-
-    def _copy_skip(self, skip: Tensor | None, first: int = 0) -> dict[torch.device, Tensor]:
-        """One copy on each device of the batches from `first` on."""
-        if skip is None:
-            return {}
-        devices = {batch.counts.device for batch in self._batches[first:]}
-        return {device: skip.to(device) for device in devices}
+    def run(
+        self, owner: Hashable, skip: Tensor | None, options: TrackingOptions, first: int = 0
+    ) -> None:
+        if batches := self._schedules.get(owner, _EMPTY_SCHEDULE).batches[first:]:
+            self._run_batches(batches, _copy_skip(skip, batches), options)
 
     def _run_batches(
         self, batches: list[_Batch], skips: dict[torch.device, Tensor], options: TrackingOptions
@@ -199,3 +220,10 @@ class ProjectionPlan:
             if own_skip is not None:
                 norms = torch.where(own_skip.reshape(()) == 0, norms, batch.norms)
             batch.norms.copy_(norms)
+
+
+def _copy_skip(skip: Tensor | None, batches: list[_Batch]) -> dict[torch.device, Tensor]:
+    """One copy on each device of `batches`."""
+    if skip is None:
+        return {}
+    return {device: skip.to(device) for device in {batch.counts.device for batch in batches}}

@@ -1,7 +1,7 @@
 """The interface of a projection, and the choice of one for each layer."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -93,17 +93,17 @@ def select_projection(geometry: Geometry, p: Norm, method: str) -> type[Projecti
 
 
 def create_batches(
-    layers: Sequence[Layer], p: Norm, method: str, is_separate: Sequence[bool] = ()
+    layers: Sequence[Layer], p: Norm, method: str, partitions: Sequence[Hashable] = ()
 ) -> list[tuple[list[int], Projection]]:
     """The indices of each batch's layers, and its projection.
 
-    Layers that differ in `is_separate` are in different batches.
+    Layers that differ in `partitions` are in different batches.
     """
     batches: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for i, (weight, geometry, _) in enumerate(layers):
         projection = select_projection(geometry, p, method).select_for_weight(weight, geometry)
         dtype = weight.dtype if projection.needs_one_dtype else None
-        batches[projection, weight.device, dtype, bool(is_separate and is_separate[i])].append(i)
+        batches[projection, weight.device, dtype, partitions[i] if partitions else None].append(i)
     return [
         (indices, key[0]([layers[i] for i in indices], p, method))
         for key, indices in batches.items()
