@@ -2,10 +2,10 @@
 
     python examples/certified_accuracy.py [--norm 2 | inf] [--epochs 5] [--plot FILE]
 
-An MLP with GroupSort activations trains with a margin loss, as certified_training.py describes.
-`Certificate.compute_radii` gives each test image a radius, and PGD then attacks the images. A ReLU
-network of the same size, with no cap and plain cross-entropy, is the comparison. Radii are for
-pixels from 0 to 1.
+An MLP with GroupSort activations trains with a margin loss, as common/certified_training.py
+describes. `Certificate.compute_radii` gives each test image a radius, and PGD then attacks the
+images. A ReLU network of the same size, with no cap and plain cross-entropy, is the comparison.
+Radii are for pixels from 0 to 1.
 """
 
 import argparse
@@ -13,12 +13,12 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
-import certified_task as task
-import certified_training as recipe
 import torch
 import torch.nn.functional as F
-from certified_attack import find_robust_images
-from image_data import Split, digits
+from common import certified_task as task
+from common import certified_training as recipe
+from common.certified_attack import find_robust_images
+from common.image_data import Split, load_digits
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from tabulate import tabulate
@@ -28,7 +28,7 @@ from tqdm import tqdm
 import lipkern
 
 NORM_NAMES = {2: "ℓ2", math.inf: "ℓ∞"}
-# The table's radii, as multiples of the one that training aims for.
+# The table's radii are these multiples of the target radius.
 RADIUS_FACTORS = (0, 0.5, 1, 2)
 
 
@@ -65,8 +65,8 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--data", type=Path, help="a directory with Fashion-MNIST's idx files")
     source.add_argument("--digits", action="store_true", help="use scikit-learn's small digits")
-    parser.add_argument("--norm", type=float, choices=NORM_NAMES, default=2, help="of the radius")
-    parser.add_argument("--radius", type=float, help="to train for: 0.5 in ℓ2, 2/255 in ℓ∞")
+    parser.add_argument("--norm", type=float, choices=NORM_NAMES, default=2, help="the radius's p")
+    parser.add_argument("--radius", type=float, help="the target (default: 0.5 in ℓ2, 2/255 in ℓ∞)")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path, default=Path("certified_accuracy.png"))
@@ -79,18 +79,18 @@ def main() -> None:
         parser.error(f"--plot: there is no directory {args.plot.parent}")
     try:
         training, test = (
-            map(task.scale_pixels, digits()) if args.digits else task.load_splits(args.data)
+            map(task.scale_pixels, load_digits()) if args.digits else task.load_splits(args.data)
         )
     except (FileNotFoundError, ValueError) as error:
         parser.error(str(error))
 
     settings = settings._replace(margin=settings.margin * radius / recipe.TARGET_RADII[p])
     step_count = args.epochs * max(1, len(training.labels) // settings.batch_size)
-    shares = [(step + 0.5) / step_count for step in range(step_count)]
+    progress = [(step + 0.5) / step_count for step in range(step_count)]
     torch.manual_seed(args.seed)
     models = {
-        "capped": recipe.train_capped(training, p, settings, tqdm(shares, "capped")),
-        "no cap": train_uncapped(training, settings.batch_size, tqdm(shares, "no cap")),
+        "capped": recipe.train_capped(training, p, settings, tqdm(progress, "capped")),
+        "no cap": train_uncapped(training, settings.batch_size, tqdm(progress, "no cap")),
     }
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()

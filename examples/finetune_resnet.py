@@ -14,8 +14,14 @@ from pathlib import Path
 import timm
 import torch
 import torch.nn.functional as F
-from image_data import Split, digits, fashion_mnist
-from torch import Tensor, nn
+from common.image_data import (
+    Split,
+    compute_accuracy,
+    load_digits,
+    load_fashion_mnist,
+    resize_to_rgb,
+)
+from torch import nn
 from tqdm import trange
 
 import lipkern
@@ -26,12 +32,8 @@ IMAGE_SIZE = 32
 BATCH_SIZE = 32
 
 
-def compute_logits(model: nn.Module, images: Tensor) -> Tensor:
-    return model(F.interpolate(images, IMAGE_SIZE, mode="bilinear").expand(-1, 3, -1, -1))
-
-
-def finetune(model: nn.Module, data: Split, steps: int, slack: float) -> lipkern.Constraint:
-    # Batch norms keep their pretrained statistics, on which their norms, and so their caps, rest.
+def finetune_model(model: nn.Module, data: Split, steps: int, slack: float) -> lipkern.Constraint:
+    # Batch norms keep their pretrained statistics, on which their norms and caps depend.
     model.eval()
     optimizer = LangevinAdamW(layer_langevin(model, 0.3), sigma=1e-5)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, steps)
@@ -41,18 +43,11 @@ def finetune(model: nn.Module, data: Split, steps: int, slack: float) -> lipkern
     for _ in trange(steps, leave=False):
         batch = torch.randint(len(data.labels), (BATCH_SIZE,))
         optimizer.zero_grad()
-        F.cross_entropy(compute_logits(model, data.images[batch]), data.labels[batch]).backward()
+        logits = model(resize_to_rgb(data.images[batch], IMAGE_SIZE))
+        F.cross_entropy(logits, data.labels[batch]).backward()
         optimizer.step()
         schedule.step()
     return constraint
-
-
-@torch.no_grad()
-def accuracy(model: nn.Module, data: Split) -> float:
-    predictions = torch.cat(
-        [compute_logits(model, images).argmax(1) for images in data.images.split(256)]
-    )
-    return (predictions == data.labels).float().mean().item()
 
 
 def main() -> None:
@@ -66,11 +61,12 @@ def main() -> None:
 
     torch.manual_seed(0)
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    splits = digits() if arguments.digits else fashion_mnist(arguments.data)
+    splits = load_digits() if arguments.digits else load_fashion_mnist(arguments.data)
     train, test = (Split(images.to(device), labels.to(device)) for images, labels in splits)
     model = timm.create_model(f"hf-hub:{MODEL}", pretrained=True, num_classes=10).to(device)
-    print(finetune(model, train, arguments.steps, arguments.slack))
-    print(f"test accuracy {accuracy(model, test):.1%}")
+    print(finetune_model(model, train, arguments.steps, arguments.slack))
+    test = Split(resize_to_rgb(test.images, IMAGE_SIZE), test.labels)
+    print(f"test accuracy {compute_accuracy(model, test):.1f}%")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from image_data import digits, fashion_mnist
+from common.image_data import load_digits, load_fashion_mnist, resize_to_rgb
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import trange
@@ -38,7 +38,7 @@ class Task(NamedTuple):
     train: tuple[Tensor, ...]
     held_out: tuple[Tensor, ...]
     compute_loss: Callable[..., Tensor]
-    """From the model and a batch."""
+    """Its arguments are the model and the tensors of a batch."""
     batch_size: int
     lr: float
     uncapped_layers: tuple[str, ...] = ()
@@ -56,7 +56,7 @@ def load_language_task(options: argparse.Namespace) -> Task:
     if len(tokens) < 10 * SEQUENCE_LENGTH:
         raise SystemExit(f"--text needs {10 * SEQUENCE_LENGTH} tokens or more, got {len(tokens)}")
     sequences = tokens.unfold(0, SEQUENCE_LENGTH, SEQUENCE_LENGTH)
-    count = min(len(sequences) // 10, 64)
+    held_out_count = min(len(sequences) // 10, 64)
 
     def compute_loss(model: nn.Module, batch: Tensor) -> Tensor:
         return F.cross_entropy(model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten())
@@ -64,7 +64,13 @@ def load_language_task(options: argparse.Namespace) -> Task:
     model = AutoModelForCausalLM.from_pretrained(name)
     # The head is tied to the embedding, whose norm says nothing about the blocks.
     return Task(
-        model, (sequences[:-count],), (sequences[-count:],), compute_loss, 4, 1e-4, ("lm_head",)
+        model,
+        (sequences[:-held_out_count],),
+        (sequences[-held_out_count:],),
+        compute_loss,
+        4,
+        1e-4,
+        ("lm_head",),
     )
 
 
@@ -73,11 +79,10 @@ def load_image_task(options: argparse.Namespace) -> Task:
 
     name = "hf-hub:timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
     model = timm.create_model(name, pretrained=True, num_classes=10, img_size=IMAGE_SIZE)
-    train, test = digits() if options.digits else fashion_mnist(options.data)
+    train, test = load_digits() if options.digits else load_fashion_mnist(options.data)
 
     def compute_loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        images = F.interpolate(images, IMAGE_SIZE, mode="bilinear").expand(-1, 3, -1, -1)
-        return F.cross_entropy(model(images), labels)
+        return F.cross_entropy(model(resize_to_rgb(images, IMAGE_SIZE)), labels)
 
     uncapped = "head", "cls_token", "pos_embed"  # The new head has no pretrained norm to keep.
     return Task(model, train, tuple(x[:1024] for x in test), compute_loss, 32, 1e-4, uncapped)

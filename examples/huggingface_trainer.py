@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from image_data import digits
+from common.image_data import load_digits
 from torch import nn
 from transformers import (
     Trainer,
@@ -41,7 +41,7 @@ class SaveConstraint(TrainerCallback):
             torch.save(self.constraint.state_dict(), directory / CONSTRAINT_FILE)
 
 
-def train(
+def train_model(
     output: Path, epochs: int, resume: Path | None = None
 ) -> tuple[Trainer, lipkern.Constraint]:
     set_seed(0)
@@ -70,7 +70,7 @@ def train(
 
     training, test = (
         [{"pixel_values": x, "labels": y} for x, y in zip(*split, strict=True)]
-        for split in digits()
+        for split in load_digits()
     )
     trainer = Trainer(
         model,
@@ -96,12 +96,12 @@ def train(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--output", type=Path, help="where to keep the checkpoints")
-    parser.add_argument("--resume", type=Path, help="a checkpoint-* directory to go on from")
+    parser.add_argument("--output", type=Path, help="the directory for the checkpoints")
+    parser.add_argument("--resume", type=Path, help="a checkpoint-* directory to resume from")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        output = arguments.output or Path(scratch)
-        trainer, constraint = train(output, arguments.epochs, arguments.resume)
+    with tempfile.TemporaryDirectory() as temporary_directory:
+        output = arguments.output or Path(temporary_directory)
+        trainer, constraint = train_model(output, arguments.epochs, arguments.resume)
         accuracy = trainer.evaluate()["eval_accuracy"]
     print(constraint)
     print(f"test accuracy {accuracy:.1%}")

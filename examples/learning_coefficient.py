@@ -19,14 +19,14 @@ from tqdm import trange
 from lipkern.optim import SGHMC
 
 WIDTH, RANK = 6, 2
-# For equal widths, and an even sum of the hidden width and the rank.
+# The formula holds for equal widths, and an even sum of the hidden width and the rank.
 TRUE_COEFFICIENT = (WIDTH + RANK) * (3 * WIDTH - RANK) / 8
 INVERSE_TEMPERATURE = 3000
 LOCALIZATION = 3
 
 
 def sample_estimates(chain_count: int, step_count: int, seed: int) -> Tensor:
-    """`[step, chain]`: nβ times the loss, which is 0 at θ₀.
+    """Returns nβ times the loss, which is 0 at θ₀, in the shape `[step, chain]`.
 
     Each chain is one index of the parameters' first axis, and so gets its own noise.
     """
@@ -41,7 +41,8 @@ def sample_estimates(chain_count: int, step_count: int, seed: int) -> Tensor:
     )
     traces = torch.empty(step_count, chain_count)
     for step in trange(step_count, leave=False, disable=None):
-        losses = (second @ first - target).square().sum((1, 2)) / 2  # On standard normal inputs.
+        # This is the expected loss on standard normal inputs.
+        losses = (second @ first - target).square().sum((1, 2)) / 2
         sampler.zero_grad()
         losses.sum().backward()
         sampler.step()

@@ -10,7 +10,7 @@ from typing import Any
 
 import lightning
 import torch.nn.functional as F
-from image_data import digits
+from common.image_data import load_digits
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
@@ -58,7 +58,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     lightning.seed_everything(0)
-    train, test = (TensorDataset(*split) for split in digits())
+    train, test = (TensorDataset(*split) for split in load_digits())
     model = Classifier()
     trainer = lightning.Trainer(
         max_epochs=arguments.epochs,

@@ -12,19 +12,18 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from image_data import Split, compute_accuracy, digits, fashion_mnist
-from networks import build_cnn
+from common.image_data import DATA_SET_HELP, Split, compute_accuracy, load_data_set
+from common.networks import build_cnn
 from torch import nn
 from tqdm import tqdm
 
 import lipkern
 from lipkern.optim import LangevinAdam, SigmaScheduler, layer_langevin
 
-# The paper's caps by p, for Fashion-MNIST and for handwritten digits (MNIST).
+# These are the paper's caps by p, for Fashion-MNIST and for handwritten digits (MNIST).
 FASHION_CAPS = {1: 48.0, 2: 8.0, math.inf: 36.0}
 DIGIT_CAPS = {1: 32.0, 2: 8.0, math.inf: 16.0}
 BATCH_SIZE = 100
@@ -32,7 +31,7 @@ NOISY_STEP_FRACTION = 0.8
 
 
 class SectionTimer:
-    """Seconds by part. It synchronises a GPU after each, which a training loop need not do."""
+    """Sums the seconds of each part. It synchronises a GPU after each, which training need not."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.seconds = device, Counter[str]()
@@ -51,7 +50,7 @@ class SectionTimer:
         return f"{total:.1f} s of training: {', '.join(shares)}"
 
 
-def train(
+def train_model(
     model: nn.Module, constraint: lipkern.Constraint, data: Split, args: argparse.Namespace
 ) -> SectionTimer:
     orders = (torch.randperm(len(data.labels)).to(args.device) for _ in range(args.epochs))
@@ -73,7 +72,7 @@ def train(
             loss.backward()
         with timer("optimiser step"):
             optimizer.step()
-        # After constraint.attach(optimizer) the step would do this. Here it is timed apart.
+        # After constraint.attach(optimizer) the step would do this. Here it is timed separately.
         with timer("projection"):
             constraint.project()
         sigma = optimizer.param_groups[0]["sigma"]
@@ -95,16 +94,12 @@ def parse_device(name: str) -> torch.device:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add(
-        "--data",
-        default="fashion-mnist",
-        help="'digits', 'fashion-mnist' (the default), or a directory with its idx files",
-    )
+    add("--data", default="fashion-mnist", help=DATA_SET_HELP)
     add("--p", type=float, choices=DIGIT_CAPS, default=math.inf, help="the norm (default: inf)")
     add("--cap", type=float, help="each layer's largest norm (default: the paper's for this p)")
     add("--method", choices=("nearest", "rescale"), default="nearest", help="default: nearest")
     add("--sigma", type=float, default=5e-4, help="the noise's size (default: %(default)s)")
-    add("--fraction", type=float, default=0.3, help="of the layers get noise (default: 0.3)")
+    add("--fraction", type=float, default=0.3, help="the noisy layers' share (default: 0.3)")
     add("--lr", type=float, default=1e-3, help="the learning rate (default: %(default)s)")
     add("--epochs", type=int, help="default: 5, or 100 on the digits")
     add("--max-steps", type=int, help="shortens the run, and its schedule, to this many steps")
@@ -126,9 +121,8 @@ def main() -> None:
             parser.error(f"--{name.replace('_', '-')} must be positive and finite, got {value}")
     if not (0 <= args.sigma < math.inf and 0 <= args.fraction <= 1):
         parser.error("--sigma must be finite and not negative, and --fraction from 0 to 1")
-    directory = None if args.data == "fashion-mnist" else Path(args.data)
     try:
-        splits = digits() if uses_digits else fashion_mnist(directory)
+        splits = load_data_set(args.data)
     except (FileNotFoundError, ValueError) as error:
         parser.error(str(error))
     except ModuleNotFoundError as error:
@@ -140,10 +134,8 @@ def main() -> None:
     constraint = lipkern.Constraint(
         model, args.cap, args.p, method=args.method, example_input=training.images[:1]
     )
-    timer = train(model, constraint, training, args)
-    print(
-        f"\ntest accuracy: {compute_accuracy(model.eval(), test):.1f}%\n\n{constraint}\n\n{timer}"
-    )
+    timer = train_model(model, constraint, training, args)
+    print(f"\ntest accuracy: {compute_accuracy(model, test):.1f}%\n\n{constraint}\n\n{timer}")
 
 
 if __name__ == "__main__":

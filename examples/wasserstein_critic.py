@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import lipkern
 from lipkern.nn import GroupSort
 
-WAYS = ("nearest", "rescale", "spectral_norm")
+METHODS = ("nearest", "rescale", "spectral_norm")
 WIDTHS = (16, 64, 64, 64, 1)
 
 
@@ -26,17 +26,17 @@ def compute_gap(critic: nn.Module, sample_count: int) -> Tensor:
     return critic(2 * outer).mean() - critic(inner).mean()
 
 
-def estimate_distance(way: str, steps: int, seed: int) -> float:
+def estimate_distance(method: str, steps: int, seed: int) -> float:
     torch.manual_seed(seed)
     layers = [nn.Linear(*sizes) for sizes in itertools.pairwise(WIDTHS)]
     critic = nn.Sequential(*[module for layer in layers for module in (layer, GroupSort())][:-1])
-    if way == "spectral_norm":
+    if method == "spectral_norm":
         for layer in layers:
             nn.utils.parametrizations.spectral_norm(layer)
     optimizer = torch.optim.Adam(critic.parameters())
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, steps)
-    if way != "spectral_norm":
-        lipkern.Constraint(critic, 1.0, p=2, method=way).attach(optimizer)
+    if method != "spectral_norm":
+        lipkern.Constraint(critic, 1.0, p=2, method=method).attach(optimizer)
     for _ in range(steps):
         optimizer.zero_grad()
         (-compute_gap(critic, 256)).backward()
@@ -49,14 +49,14 @@ def estimate_distance(way: str, steps: int, seed: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, default=3, help="runs of each way")
+    parser.add_argument("--seeds", type=int, default=3, help="runs of each method")
     parser.add_argument("--steps", type=int, default=1500)
     args = parser.parse_args()
     if args.seeds < 2 or args.steps < 1:
         parser.error("--seeds must be at least 2, and --steps at least 1")
-    for way in WAYS:
-        values = [estimate_distance(way, args.steps, seed) for seed in range(args.seeds)]
-        print(f"{way:14}{statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}")
+    for method in METHODS:
+        values = [estimate_distance(method, args.steps, seed) for seed in range(args.seeds)]
+        print(f"{method:14}{statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}")
 
 
 if __name__ == "__main__":

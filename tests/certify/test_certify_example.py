@@ -5,15 +5,14 @@ import importlib
 import math
 import re
 import struct
-from pathlib import Path
 
 import pytest
 import torch
 
-
-@pytest.fixture(autouse=True)
-def add_examples_to_path(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+from examples.common import certified_attack as attack
+from examples.common import certified_task as task
+from examples.common import certified_training as recipe
+from examples.common.image_data import load_digits, load_fashion_mnist
 
 
 @pytest.mark.extended
@@ -29,9 +28,7 @@ def test_caps_increase_certified_accuracy(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("p", [2, math.inf])
 def test_pgd_flips_no_certified_point(p):
-    names = "certified_task", "certified_training", "certified_attack", "image_data"
-    task, recipe, attack, data = map(importlib.import_module, names)
-    training, test = map(task.scale_pixels, data.digits())
+    training, test = map(task.scale_pixels, load_digits())
     progress = torch.linspace(0.01, 0.99, 60).tolist()
     model = recipe.train_capped(training, p, recipe.DEFAULT_SETTINGS[p], progress)
     radii = task.certify_images(model, test, p)
@@ -60,16 +57,15 @@ def write_idx_files(directory, zipped):
 @pytest.mark.parametrize("zipped", [False, True])
 @pytest.mark.parametrize("subdirectory", ["", "FashionMNIST/raw"])
 def test_fashion_mnist_loads_from_directory(tmp_path, zipped, subdirectory):
-    fashion_mnist = importlib.import_module("image_data").fashion_mnist
     write_idx_files(tmp_path / subdirectory, zipped)
-    for images, labels in fashion_mnist(tmp_path):
+    for images, labels in load_fashion_mnist(tmp_path):
         assert torch.equal(images, torch.tensor([-1, 0.5]).view(2, 1, 1, 1).expand(2, 1, 28, 28))
         assert labels.tolist() == [3, 9]
 
     (path,) = tmp_path.rglob("t10k-images*")
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match=r"t10k-images.*truncated"):
-        fashion_mnist(tmp_path)
+        load_fashion_mnist(tmp_path)
     path.unlink()
     with pytest.raises(FileNotFoundError, match="t10k-images"):
-        fashion_mnist(tmp_path)
+        load_fashion_mnist(tmp_path)

@@ -2,7 +2,6 @@
 
 import importlib
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -25,9 +24,7 @@ import lipkern
 
 
 @pytest.fixture
-def example(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-
+def example():
     def load(name, *needs):
         for need in ("sklearn", *needs):
             pytest.importorskip(need)
@@ -169,7 +166,7 @@ def test_the_trainer_example_learns_keeps_the_caps_and_resumes_exactly(
     module = example("huggingface_trainer", "transformers", "accelerate")
     assert run_example(module, "--epochs", "4", "--output", "unbroken") > 60
     half, end = (tmp_path / "unbroken" / f"checkpoint-{steps}" for steps in (69, 92))
-    model = module.train(tmp_path / "resumed", 4, half)[0].model.cpu()
+    model = module.train_model(tmp_path / "resumed", 4, half)[0].model.cpu()
     norms = [compute_true_norm(m, 2) for m in model.modules() if isinstance(m, nn.Linear)]
     assert_norm_at_cap(max(norms), module.CAP, 2)
     if not torch.cuda.is_available():  # Attention's backward pass is not deterministic there.
@@ -179,7 +176,7 @@ def test_the_trainer_example_learns_keeps_the_caps_and_resumes_exactly(
 @pytest.mark.download
 def test_fine_tuning_stays_within_the_pretrained_norms(example, run_example, monkeypatch):
     module = example("finetune_resnet", "timm")
-    finetune, seen = module.finetune, []
+    finetune, seen = module.finetune_model, []
 
     def measured(model, *arguments):
         layers = [m for m in model.modules() if isinstance(m, (nn.Conv2d, nn.BatchNorm2d))]
@@ -196,7 +193,7 @@ def test_fine_tuning_stays_within_the_pretrained_norms(example, run_example, mon
         seen.extend(after / first for after, first in zip(norms(), before, strict=True))
         return constraint
 
-    monkeypatch.setattr(module, "finetune", measured)
+    monkeypatch.setattr(module, "finetune_model", measured)
     assert run_example(module, "--digits", "--steps", "30") > 60
     assert len(seen) == 40
     assert max(seen) == pytest.approx(1, rel=1e-5)
@@ -247,8 +244,8 @@ def test_a_transformer_is_fine_tuned_under_caps_and_logged(example, monkeypatch,
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     module = example("finetune_transformers", "timm")
-    splits = [type(split)(*(x[:32] for x in split)) for split in module.digits()]
-    monkeypatch.setattr(module, "digits", lambda: splits)
+    splits = [type(split)(*(x[:32] for x in split)) for split in module.load_digits()]
+    monkeypatch.setattr(module, "load_digits", lambda: splits)
     monkeypatch.setattr(module, "IMAGE_SIZE", 16)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["example", "vit", "--digits", "--steps", "12"])

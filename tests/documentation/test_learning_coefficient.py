@@ -2,14 +2,12 @@
 
 import importlib
 import re
-from pathlib import Path
 
 import pytest
 
 
 def test_the_estimate_is_near_the_known_coefficient(monkeypatch, tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     plot = tmp_path / "traces.png"
     monkeypatch.setattr("sys.argv", ["example", "--steps", "3000", "--output", str(plot)])
     importlib.import_module("learning_coefficient").main()

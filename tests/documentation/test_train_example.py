@@ -1,8 +1,9 @@
-"""examples/train.py and compare_methods.py, on the digits."""
+"""examples/train.py and reproductions/compare_methods.py, on the digits."""
 
 import importlib
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,13 +11,14 @@ import pytest
 import torch
 from support import extend_cases
 
+from examples.common.image_data import Split, load_digits
+
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
 @pytest.fixture
 def run_example(monkeypatch):
     def run_example(*arguments):
-        monkeypatch.syspath_prepend(EXAMPLES)
         monkeypatch.setattr(sys, "argv", ["train.py", "--data", "digits", *arguments])
         runpy.run_path(str(EXAMPLES / "train.py"), run_name="__main__")
 
@@ -62,8 +64,15 @@ def test_bad_arguments_are_reported(run_example, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.extended
+def test_an_example_runs_from_any_directory_without_pytests_path(tmp_path):
+    pytest.importorskip("sklearn")
+    command = [sys.executable, EXAMPLES / "train.py", "--data", "digits", "--max-steps", "2"]
+    assert "test accuracy" in subprocess.check_output(command, cwd=tmp_path, text=True)
+
+
 def test_examples_use_only_public_names():
-    for path in EXAMPLES.glob("*.py"):
+    for path in EXAMPLES.rglob("*.py"):
         source = path.read_text(encoding="utf-8")
         assert not re.search(r"lipkern[\w.]*(\.| import .*\b)_[A-Za-z]", source), path.name
 
@@ -71,13 +80,10 @@ def test_examples_use_only_public_names():
 @pytest.mark.extended
 def test_compare_methods_favours_the_nearest_point(monkeypatch, tmp_path, capsys):
     pytest.importorskip("sklearn")
-    monkeypatch.syspath_prepend(EXAMPLES)
-    example, plot_path = importlib.import_module("compare_methods"), tmp_path / "plot.png"
-    data = sys.modules["image_data"]
-    padded = [
-        data.Split(torch.nn.functional.pad(x, [10] * 4, value=-1), y) for x, y in data.digits()
-    ]
-    monkeypatch.setattr(example.task, "fashion_mnist", lambda _: padded)
+    example = importlib.import_module("reproductions.compare_methods")
+    plot_path = tmp_path / "plot.png"
+    padded = [Split(torch.nn.functional.pad(x, [10] * 4, value=-1), y) for x, y in load_digits()]
+    monkeypatch.setattr(example.task, "load_fashion_mnist", lambda _: padded)
     arguments = ["--seeds", "2", "--steps", "300", "--plot", str(plot_path)]
     monkeypatch.setattr(sys, "argv", ["compare_methods.py", *arguments])
     example.main()

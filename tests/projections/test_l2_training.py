@@ -2,25 +2,24 @@
 
 import importlib
 import statistics
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import extend_cases
 
+from examples.common.image_data import Split, load_digits
+
 
 @pytest.fixture
-def example(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
-    return importlib.import_module("l2_tracking")
+def example():
+    return importlib.import_module("reproductions.l2_tracking")
 
 
 def run_example(example, network, method, sigma, steps):
-    data = importlib.import_module("image_data").digits()[0]
+    data = load_digits()[0]
     method = example.METHODS[method]
-    return example.train(network, method, data, sigma=sigma, steps=steps, cap=1.0, seed=0)
+    return example.trace_training(network, method, data, sigma=sigma, steps=steps, cap=1.0, seed=0)
 
 
 @pytest.mark.parametrize("sigma", extend_cases([1e-3, 0]))
@@ -34,8 +33,8 @@ def test_caps_hold_to_two_per_cent_at_every_step(example, network, sigma):
 
 
 @pytest.mark.parametrize("index", extend_cases(range(0, 48, 5), 2))
-def test_random_runs_hold_their_caps(example, index):
-    script = importlib.import_module("l2_guarantee")
+def test_random_runs_hold_their_caps(index):
+    script = importlib.import_module("reproductions.l2_guarantee")
     case = script.sample_case(0, index)._replace(cap=0.3)
     result = script.run_case(case, 12, torch.device("cpu"))
     assert 0.98 < min(result.projected_norms) <= result.largest <= 1.02
@@ -44,19 +43,21 @@ def test_random_runs_hold_their_caps(example, index):
 
 
 @pytest.mark.extended
-def test_clipping_gives_the_critic_the_largest_estimate(example):
+def test_clipping_gives_the_critic_the_largest_estimate():
     critic = importlib.import_module("wasserstein_critic")
-    nearest, rescale, spectral_norm = (critic.estimate_distance(way, 200, 0) for way in critic.WAYS)
+    nearest, rescale, spectral_norm = (
+        critic.estimate_distance(method, 200, 0) for method in critic.METHODS
+    )
     assert rescale < spectral_norm < nearest < 1
 
 
 @pytest.mark.extended
-def test_clipping_certifies_more_than_rescaling(example):
-    script, data = importlib.import_module("l2_accuracy"), importlib.import_module("image_data")
-    splits = [data.Split(F.interpolate(x, 28), y) for x, y in data.digits()]
+def test_clipping_certifies_more_than_rescaling():
+    script = importlib.import_module("reproductions.l2_accuracy")
+    splits = [Split(F.interpolate(x, 28), y) for x, y in load_digits()]
     certified = {
-        way: (script.run_task("64", way, splits, 150, 0)[0] > 3).float().mean().item()
-        for way in ("nearest", "rescale", "eigh")
+        method: (script.run_task("64", method, splits, 150, 0)[0] > 3).float().mean().item()
+        for method in ("nearest", "rescale", "eigh")
     }
     assert certified["nearest"] == pytest.approx(certified["eigh"], abs=0.03)
     assert certified["nearest"] > certified["rescale"] + 0.03
@@ -69,5 +70,5 @@ def test_the_other_methods_do_not_hold_them(example, tmp_path):
     }
     exceeded = [traces[0].ratios.max() > 1.05 for traces in results.values()]
     assert exceeded == [False, True, True]
-    example.plot(results, tmp_path / "plot.png")
+    example.save_plot(results, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

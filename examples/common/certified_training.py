@@ -5,22 +5,23 @@ the same.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from certified_task import CLASS_COUNT, Loss, build_mlp, take_step
-from image_data import Split
 from torch import Tensor, nn
 
 import lipkern
 
+from .certified_task import CLASS_COUNT, Loss, build_mlp, take_step
+from .image_data import Split, iterate_batches
+
 WIDTH = 256
-# The share of training in which the learning rate rises. It then falls linearly to zero.
-WARMUP_SHARE = 0.1
+# The learning rate rises for this fraction of the steps, and then falls linearly to zero.
+WARMUP_FRACTION = 0.1
 ADAM_BETAS = (0.8, 0.95)
-# From about 0.8, training can abandon whole classes.
+# This is the loss's exponent q. From about 0.8, training can stop fitting whole classes.
 SATURATION = 0.4
 
 
@@ -28,11 +29,11 @@ class Settings(NamedTuple):
     learning_rate: float
     batch_size: int
     logit_scale: float
-    """The loss's inverse temperature."""
+    """This is the loss's inverse temperature."""
     margin: float
-    """The radius that the loss asks for. A larger one trades clean for certified accuracy."""
+    """The loss targets this radius. A larger one trades clean for certified accuracy."""
     head_rate_factor: float = 1.0
-    """Multiplies the last layer's learning rate."""
+    """This multiplies the last layer's learning rate."""
 
 
 TARGET_RADII = {2: 0.5, math.inf: 2 / 255}
@@ -61,7 +62,7 @@ def create_orthogonal_linear(input_count: int, output_count: int) -> nn.Linear:
 
 
 def create_pair_margin_loss(head: nn.Linear, p: float, settings: Settings) -> Loss:
-    """A loss on each image's signed radius against each other class, as `compute_radii` has it.
+    """Returns a loss on each image's signed radius against each other class.
 
     It is (1 - probability^q) / q for q = `SATURATION`. Unlike cross-entropy, its limit at q = 0,
     that is bounded, so the network spends no slope on images that it cannot certify.
@@ -71,8 +72,8 @@ def create_pair_margin_loss(head: nn.Linear, p: float, settings: Settings) -> Lo
     def compute_loss(logits: Tensor, labels: Tensor) -> Tensor:
         slopes = torch.cdist(head.weight, head.weight, 1 if p == math.inf else 2) + identity
         radii = (logits.gather(1, labels[:, None]) - logits) / slopes.index_select(0, labels)
-        shortfalls = (1 - radii / settings.margin).scatter(1, labels[:, None], 0)
-        entropies = F.cross_entropy(settings.logit_scale * shortfalls, labels, reduction="none")
+        violations = (1 - radii / settings.margin).scatter(1, labels[:, None], 0)
+        entropies = F.cross_entropy(settings.logit_scale * violations, labels, reduction="none")
         return -torch.expm1(-SATURATION * entropies).mean() / SATURATION
 
     return compute_loss
@@ -96,13 +97,6 @@ def group_parameters(model: nn.Sequential, settings: Settings) -> list[dict]:
     ]
 
 
-def iterate_batches(sample_count: int, batch_size: int) -> Iterator[Tensor]:
-    """The indices of full batches, reshuffled in every epoch."""
-    while True:
-        batches = torch.randperm(sample_count).split(batch_size)
-        yield from batches[: max(1, sample_count // batch_size)]
-
-
 def run_schedule(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -113,8 +107,10 @@ def run_schedule(
 ) -> None:
     """Takes one step for each item of `progress`, which rises from 0 to 1."""
     peak_rates = [group["lr"] for group in optimizer.param_groups]
-    for share, batch in zip(progress, iterate_batches(len(data.labels), batch_size), strict=False):
-        factor = min(share / WARMUP_SHARE, (1 - share) / (1 - WARMUP_SHARE))
+    for fraction, batch in zip(
+        progress, iterate_batches(len(data.labels), batch_size), strict=False
+    ):
+        factor = min(fraction / WARMUP_FRACTION, (1 - fraction) / (1 - WARMUP_FRACTION))
         for group, rate in zip(optimizer.param_groups, peak_rates, strict=True):
             group["lr"] = rate * factor
         take_step(model, optimizer, loss, data, batch)

@@ -1,18 +1,19 @@
 """Measures what Langevin noise gains or costs under caps, by method and noise schedule.
 
-    python examples/reproduce_together.py
+    python -m reproductions.together
 
 docs/papers.md has the setup and the results, and docs/choosing.md the advice.
 """
 
 from dataclasses import replace
 
-from reproduction import Setup, Study, draw_gains, print_table
+from .common.study import Study, draw_gains, print_table
+from .common.training import Setup
 
 SIGMA = 1e-3
-NOISE_FRACTIONS = (0.05, 0.2, 0.8)  # Of the steps.
-MLP_CAP = 36.0  # Gouk et al.'s, in ℓ∞ on Fashion-MNIST.
-CNN_CAP = 18.0  # Tighter, so that it binds on the narrow CNN.
+NOISY_STEP_FRACTIONS = (0.05, 0.2, 0.8)
+MLP_CAP = 36.0  # This is Gouk et al.'s ℓ∞ cap for Fashion-MNIST.
+CNN_CAP = 18.0  # This is tighter, so that it binds on the narrow CNN.
 
 
 def format_noise(setup: Setup) -> str:
@@ -31,7 +32,7 @@ def main() -> None:
         ),
     }
     groups = {
-        name: [setup, *(replace(setup, sigma=SIGMA, noise_until=f) for f in NOISE_FRACTIONS)]
+        name: [setup, *(replace(setup, sigma=SIGMA, noise_until=f) for f in NOISY_STEP_FRACTIONS)]
         for name, setup in baselines.items()
     }
     study.run_missing(setup for setups in groups.values() for setup in setups)
@@ -39,9 +40,9 @@ def main() -> None:
     rows = []
     for name, setups in groups.items():
         for setup in setups:
-            scores = [study.get_statistics(setup, "test"), study.format_gain(setup, setups[0])]
+            scores = [study.get_summary(setup, "test"), study.format_gain(setup, setups[0])]
             hidden_layer = [
-                study.get_statistics(setup, measure) if setup.depth is None else ""
+                study.get_summary(setup, measure) if setup.depth is None else ""
                 for measure in ("dead", "dead_row_sum", "live_row_sum")
             ]
             rows.append([name, format_noise(setup), *map(str, scores + hidden_layer)])

@@ -4,14 +4,15 @@ import math
 
 import torch
 import torch.nn.functional as F
-from image_data import Split
 from torch import Tensor, nn
+
+from .image_data import Split
 
 BATCH_SIZE = 1000
 
 
 def compute_margins(logits: Tensor, labels: Tensor) -> Tensor:
-    """The true logit minus the largest other one. Negative for a misclassified image."""
+    """Returns the true logit minus the largest other one, which is negative for an error."""
     other_logits = logits.scatter(1, labels[:, None], -math.inf)
     return logits.gather(1, labels[:, None])[:, 0] - other_logits.amax(1)
 
@@ -19,7 +20,7 @@ def compute_margins(logits: Tensor, labels: Tensor) -> Tensor:
 def find_robust_images(
     model: nn.Module, data: Split, radii: Tensor | float, p: float, step_count: int = 10
 ) -> Tensor:
-    """Which images keep their label under an attack within `radii`, for p = 2 or infinity."""
+    """Returns which images keep their label under an attack within `radii`. p is 2 or infinity."""
     radii = torch.as_tensor(radii, dtype=data.images.dtype).expand(len(data.labels))
     batches = zip(*(x.split(BATCH_SIZE) for x in (*data, radii)), strict=True)
     return torch.cat([attack_batch(model, Split(x, y), r, p, step_count) for x, y, r in batches])
@@ -27,7 +28,7 @@ def find_robust_images(
 
 @torch.enable_grad()
 def attack_batch(model: nn.Module, data: Split, radii: Tensor, p: float, step_count: int) -> Tensor:
-    offsets = torch.zeros_like(data.images).flatten(1)  # within the unit ball
+    offsets = torch.zeros_like(data.images).flatten(1)  # They stay within the unit ball.
     is_correct = torch.ones_like(data.labels, dtype=torch.bool)
     for _ in range(step_count + 1 if radii.any() else 1):
         perturbation = (offsets.requires_grad_() * radii[:, None]).view_as(data.images)

@@ -1,6 +1,6 @@
 """Checks l2 caps in random training runs, by a dense float64 SVD of each layer at every step.
 
-    python bench/l2_guarantee.py --seed 7 [--runs 240] [--tolerance 0.02] [--device cuda]
+    python -m reproductions.l2_guarantee --seed 7 [--runs 240] [--tolerance 0.02] [--device cuda]
 
 A run draws its network, optimiser, learning rate, noise, cap and method. Half of the runs replace
 their weights midway. Each ends with idle steps, in which no layer may fall below its cap.
@@ -22,6 +22,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import lipkern
+
+from .common.relu_networks import build_classifier, get_input_shapes
 
 NETWORKS = ("dense", "strided", "depthwise")
 LEARNING_RATES = {
@@ -45,13 +47,13 @@ class Case(NamedTuple):
 
 
 class Result(NamedTuple):
-    """True norms over the cap."""
+    """Each value is a true norm divided by the cap."""
 
     largest: float
     projected_norms: list[float]
-    """Of the layers that a projection has just changed."""
+    """These are the norms of the layers that a projection has just changed."""
     idle_loss: float
-    """The most that the idle steps took off a norm, not counting any excess over the cap."""
+    """The idle steps lowered a norm by at most this, not counting any excess over the cap."""
 
 
 def sample_case(seed: int, index: int) -> Case:
@@ -66,7 +68,7 @@ def sample_case(seed: int, index: int) -> Case:
 
 
 def build_network(name: str, generator: random.Random) -> nn.Sequential:
-    """For 8 × 8 images."""
+    """The network classifies 8 × 8 images."""
     if name == "dense":
         first, second = generator.randint(16, 200), generator.randint(16, 200)
         layers = [nn.Sequential(nn.Flatten(), nn.Linear(64, first)), nn.Linear(first, second)]
@@ -81,8 +83,7 @@ def build_network(name: str, generator: random.Random) -> nn.Sequential:
             nn.Conv2d(2 * width, 2 * width, 3, padding=1, groups=2 * width if groups > 1 else 1),
         ]
         feature_count = 32 * width
-    body = [module for layer in layers for module in (layer, nn.ReLU())]
-    return nn.Sequential(*body, nn.Flatten(), nn.Linear(feature_count, 10))
+    return build_classifier(*layers, feature_count=feature_count)
 
 
 def make_step(case: Case, model: nn.Module) -> Callable[[], Any]:
@@ -107,22 +108,14 @@ def make_step(case: Case, model: nn.Module) -> Callable[[], Any]:
     return step
 
 
-def get_input_shapes(model: nn.Module, example: Tensor) -> dict[nn.Module, torch.Size]:
-    shapes: dict[nn.Module, torch.Size] = {}
-    for layer in model:
-        if not isinstance(layer, (nn.ReLU, nn.Flatten)):
-            shapes[layer[1] if isinstance(layer, nn.Sequential) else layer] = example.shape[1:]
-        example = layer(example)
-    return shapes
-
-
 @torch.no_grad()
 def compute_true_norm(layer: Any, shape: torch.Size) -> float:
     matrix = layer.weight.cpu().double()
     if isinstance(layer, nn.Conv2d):
         linear = copy.deepcopy(layer).to("cpu", torch.float64)
         linear.bias = None
-        matrix = linear(torch.eye(shape.numel(), dtype=torch.float64).view(-1, *shape)).flatten(1)
+        basis = torch.eye(shape.numel(), dtype=torch.float64).view(-1, *shape[1:])
+        matrix = linear(basis).flatten(1)
     return torch.linalg.svdvals(matrix)[0].item()
 
 

@@ -1,8 +1,8 @@
 """Measures what caps gain on a small training set, with the network of Gouk et al. at full size.
 
-    python examples/reproduce_caps.py
+    python -m reproductions.caps
 
-search_caps.py chooses the caps on held-out data with one seed, and other seeds are then tested.
+`search_caps` chooses the caps on held-out data with one seed, and other seeds are then tested.
 docs/papers.md has the setup and the results.
 """
 
@@ -10,10 +10,12 @@ import argparse
 from dataclasses import replace
 from itertools import product
 
-from reproduction import NORM_NAMES, Setup, Study, draw_gains, print_table
-from search_caps import Caps, search_caps
+from examples.common.cap_search import Caps, search_caps
 
-SEARCH_SEED = 1000  # Not a tested seed, so that the selection does not bias the gain.
+from .common.study import Study, draw_gains, print_table
+from .common.training import NORM_NAMES, Setup
+
+SEARCH_SEED = 1000  # No test uses this seed, so that the selection does not bias the gain.
 METHODS = ("nearest", "rescale")
 VARIANTS = {
     "plain": {},
@@ -24,7 +26,7 @@ VARIANTS = {
 
 
 def select_capped_setup(study: Study, uncapped: Setup, p: str, method: str) -> Setup:
-    """The searched setup with the best held-out accuracy. No search run reads the test set."""
+    """Returns the setup with the best held-out accuracy. No search run reads the test set."""
 
     def apply_caps(setup: Setup, caps: Caps) -> Setup:
         rounded = tuple((kind, float(f"{cap:.3g}")) for kind, cap in caps.items())
@@ -70,17 +72,10 @@ def main() -> None:
     for name, setups in groups.items():
         for setup in setups:
             caps = " / ".join(f"{cap:g}" for _, cap in setup.cap or ())
-            scores = [str(study.get_statistics(setup, part)) for part in ("train", "test")]
+            scores = [str(study.get_summary(setup, part)) for part in ("train", "test")]
             gain = study.format_gain(setup, setups[0])
             rows.append([name, format_projection(setup), caps, *scores, gain])
-    header = [
-        "network",
-        "projection",
-        "λ: conv / dense / batch norm",
-        "training",
-        "test",
-        "gain",
-    ]
+    header = ["network", "projection", "λ: conv / dense / batch norm", "training", "test", "gain"]
     print_table(header, rows)
     study.save_plot(draw_gains(study, groups, format_projection))
 

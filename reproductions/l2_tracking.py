@@ -1,9 +1,9 @@
-"""How well do l2 caps hold during training?
+"""Measures how well l2 caps hold during training.
 
 Trains three small networks on Fashion-MNIST under caps that bind, and measures each layer's true
 norm after every step, for lipkern, the method of Gouk et al. and torch's `spectral_norm`.
 
-    python examples/l2_tracking.py --plot l2_tracking.png
+    python -m reproductions.l2_tracking --plot l2_tracking.png
 """
 
 import argparse
@@ -15,67 +15,51 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from image_data import Split, fashion_mnist
+from matplotlib.figure import Figure
 from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize
 
 import lipkern
+from examples.common.image_data import Split, load_fashion_mnist
 from lipkern.optim import LangevinAdam
 
-Inputs = dict[Any, torch.Size]
-"""Each capped layer, with the shape of one input to it."""
+from .common.relu_networks import InputShapes, build_classifier, get_input_shapes
 
 
 def build_mlp(image_size: int) -> nn.Sequential:
-    return _add_head(
-        nn.Sequential(nn.Flatten(), nn.Linear(image_size * image_size, 128)), nn.Linear(128, 128)
+    return build_classifier(
+        nn.Sequential(nn.Flatten(), nn.Linear(image_size * image_size, 128)),
+        nn.Linear(128, 128),
+        feature_count=128,
     )
 
 
 def build_cnn(image_size: int) -> nn.Sequential:
-    return _add_head(
+    return build_classifier(
         nn.Conv2d(1, 16, 5, stride=2, padding=2),
         nn.Conv2d(16, 16, 3, padding=1),
         nn.Conv2d(16, 32, 3, stride=2, padding=1),
-        features=32 * (image_size // 4) ** 2,
+        feature_count=32 * (image_size // 4) ** 2,
     )
 
 
 def build_depthwise_cnn(image_size: int) -> nn.Sequential:
-    return _add_head(
+    return build_classifier(
         nn.Conv2d(1, 16, 3, stride=2, padding=1),
         nn.Conv2d(16, 16, 3, padding=1, groups=16),
         nn.Conv2d(16, 32, 1),
         nn.Conv2d(32, 32, 3, stride=2, padding=1, groups=32),
         nn.Conv2d(32, 32, 1),
-        features=32 * (image_size // 4) ** 2,
+        feature_count=32 * (image_size // 4) ** 2,
     )
-
-
-def _add_head(*layers: nn.Module, features: int = 128) -> nn.Sequential:
-    body = [module for layer in layers for module in (layer, nn.ReLU())]
-    return nn.Sequential(*body, nn.Flatten(), nn.Linear(features, 10))
 
 
 NETWORKS = {"MLP": build_mlp, "CNN": build_cnn, "depthwise CNN": build_depthwise_cnn}
 
 
-def get_input_shapes(model: nn.Module, example: Tensor) -> Inputs:
-    inputs: Inputs = {}
-    hooks = [
-        layer.register_forward_pre_hook(lambda layer, args: inputs.update({layer: args[0].shape}))
-        for layer in model.modules()
-        if isinstance(layer, (nn.Linear, nn.Conv2d))
-    ]
-    model(example)
-    for hook in hooks:
-        hook.remove()
-    return inputs
-
-
 def apply_gram(layer: Any, weight: Tensor, x: Tensor) -> Tensor:
-    """AᵀA x, by torch's own operations."""
+    """Computes AᵀA x by torch's own operations."""
     if isinstance(layer, nn.Linear):
         return F.linear(x, weight) @ weight
     options = layer.stride, layer.padding, layer.dilation, layer.groups
@@ -83,7 +67,7 @@ def apply_gram(layer: Any, weight: Tensor, x: Tensor) -> Tensor:
 
 
 def compute_arpack_norm(layer: Any, weight: Tensor, shape: torch.Size) -> float:
-    """The norm in float64, without any of lipkern's code."""
+    """Computes the norm in float64, without any of lipkern's code."""
     weight64, size = weight.double(), shape.numel()
     operator = LinearOperator(
         (size, size),
@@ -94,21 +78,21 @@ def compute_arpack_norm(layer: Any, weight: Tensor, shape: torch.Size) -> float:
     return float(eigsh(operator, 1, which="LA", v0=start, ncv=min(size, 40), tol=1e-7)[0][0] ** 0.5)
 
 
-# Given the model, its layers, an input and the cap, it returns what to call after each step.
-Method = Callable[[nn.Module, Inputs, Tensor, float], Callable[[], None]]
+# A method takes the model, its layers, an input and the cap, and returns the projection.
+type Method = Callable[[nn.Module, InputShapes, Tensor, float], Callable[[], None]]
 
 
 def make_lipkern_projection(
-    model: nn.Module, inputs: Inputs, example: Tensor, cap: float, **options: Any
+    model: nn.Module, shapes: InputShapes, example: Tensor, cap: float, **options: Any
 ) -> Callable[[], None]:
     return lipkern.Constraint(model, cap, 2, example_input=example, **options).project
 
 
 def make_cold_start_projection(
-    model: nn.Module, inputs: Inputs, example: Tensor, cap: float
+    model: nn.Module, shapes: InputShapes, example: Tensor, cap: float
 ) -> Callable[[], None]:
-    """Gouk et al.: two power iterations, from the same random start at every step."""
-    starts = {layer: torch.randn(shape) for layer, shape in inputs.items()}
+    """Gouk et al. take two power iterations, from the same random start at every step."""
+    starts = {layer: torch.randn(shape) for layer, shape in shapes.items()}
 
     @torch.no_grad()
     def project() -> None:
@@ -131,10 +115,10 @@ class _Scale(nn.Module):
 
 
 def apply_spectral_norm(
-    model: nn.Module, inputs: Inputs, example: Tensor, cap: float
+    model: nn.Module, shapes: InputShapes, example: Tensor, cap: float
 ) -> Callable[[], None]:
-    """torch's parametrisation, which sets the reshaped matrix's norm to 1, times the cap."""
-    for layer in inputs:
+    """torch's parametrisation sets the reshaped matrix's norm to 1, and the cap then scales it."""
+    for layer in shapes:
         parametrizations.spectral_norm(layer)
         parametrize.register_parametrization(layer, "weight", _Scale(cap))
     return lambda: None
@@ -149,24 +133,24 @@ METHODS: dict[str, Method] = {
 
 class Trace(NamedTuple):
     ratios: Tensor
-    """`[step, layer]`: true norm ÷ cap after the step."""
+    """Element `[step, layer]` is the true norm ÷ cap after the step."""
     was_projected: Tensor
-    """`[step, layer]`: whether the step's projection changed the weight."""
+    """Element `[step, layer]` is whether the step's projection changed the weight."""
 
 
-def train(
+def trace_training(
     network: str, method: Method, data: Split, *, sigma: float, steps: int, cap: float, seed: int
 ) -> Trace:
     torch.manual_seed(seed)
     model, example = NETWORKS[network](data.images.shape[-1]), data.images[:1]
     batches = torch.randint(len(data.labels), (steps, 64))
-    inputs = get_input_shapes(model, example)
-    sizes = [shape[2:] or None for shape in inputs.values()]
-    project = method(model, inputs, example, cap)
+    shapes = get_input_shapes(model, example)
+    sizes = [shape[2:] or None for shape in shapes.values()]
+    project = method(model, shapes, example, cap)
     optimizer = LangevinAdam(model.parameters(), lr=1e-3, sigma=sigma, seed=seed)
 
     def copy_weights() -> list[Tensor]:
-        return [layer.weight.detach().clone() for layer in inputs]
+        return [layer.weight.detach().clone() for layer in shapes]
 
     ratios, was_projected, worst = [], [], (0.0, copy_weights(), torch.empty(0))
     for batch in batches:
@@ -178,19 +162,19 @@ def train(
         project()
         after = copy_weights()
         with torch.no_grad():
-            norms = lipkern.operator_norms(inputs, 2, input_sizes=sizes)
+            norms = lipkern.operator_norms(shapes, 2, input_sizes=sizes)
         ratios.append(norms / cap)
         was_projected.append([not torch.equal(*pair) for pair in zip(before, after, strict=True)])
         worst = max(worst, (float(norms.max()), after, norms), key=lambda entry: entry[0])
 
     # lipkern's converged norms are the measurement, so the worst step is checked by ARPACK.
-    checked = list(map(compute_arpack_norm, inputs, worst[1], inputs.values()))
+    checked = list(map(compute_arpack_norm, shapes, worst[1], shapes.values()))
     torch.testing.assert_close(worst[2], torch.tensor(checked), rtol=1e-4, atol=0)
     return Trace(torch.stack(ratios), torch.tensor(was_projected))
 
 
 def format_summary(traces: list[Trace]) -> str:
-    """The worst ratio, then the median and the lowest ratio of a layer that was just projected."""
+    """Formats the worst ratio, and the median and lowest ratios of the projected layers."""
     worst = max(trace.ratios.max() for trace in traces)
     projected_ratios = torch.cat([trace.ratios[trace.was_projected] for trace in traces])
     projected_cells = (
@@ -201,10 +185,8 @@ def format_summary(traces: list[Trace]) -> str:
     return f"{worst:.4f} | {projected_cells}"
 
 
-def plot(results: dict[tuple[str, float, str], list[Trace]], path: Path) -> None:
-    """The worst layer of the first seed: all methods above, and lipkern alone, enlarged, below."""
-    from matplotlib.figure import Figure
-
+def save_plot(results: dict[tuple[str, float, str], list[Trace]], path: Path) -> None:
+    """Plots the first seed's worst layer: all methods above, and lipkern alone, enlarged, below."""
     figure = Figure(figsize=(10, 5.5), layout="constrained")
     axes = figure.subplots(2, len(NETWORKS), sharex=True, sharey="row")
     for (network, sigma, method), traces in results.items():
@@ -239,7 +221,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="where to save the plot")
     args = parser.parse_args()
 
-    data, methods, results = fashion_mnist(args.data)[0], dict(METHODS), {}
+    data, methods, results = load_fashion_mnist(args.data)[0], dict(METHODS), {}
     if args.tolerance is not None:
         methods["lipkern"] = functools.partial(make_lipkern_projection, tolerance=args.tolerance)
     print("| network | sigma | method | worst | projected: median | projected: lowest |")
@@ -248,11 +230,12 @@ def main() -> None:
         network, sigma, method = case
         options = {"sigma": sigma, "steps": args.steps, "cap": args.cap}
         results[case] = [
-            train(network, methods[method], data, seed=seed, **options) for seed in args.seeds
+            trace_training(network, methods[method], data, seed=seed, **options)
+            for seed in args.seeds
         ]
         print(f"| {network} | {sigma:g} | {method} | {format_summary(results[case])} |", flush=True)
     if args.plot:
-        plot(results, args.plot)
+        save_plot(results, args.plot)
 
 
 if __name__ == "__main__":

@@ -4,48 +4,69 @@ import gzip
 import math
 import struct
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 DEBIAN_DIRECTORY = Path("/usr/share/datasets/fashion-mnist")
 DOWNLOAD_DIRECTORY = Path.home() / ".cache" / "lipkern"
+DATA_SET_HELP = "'digits', 'fashion-mnist' (the default), or a directory with its idx files"
 
 
 class Split(NamedTuple):
     images: Tensor
-    """float32, N × 1 × height × width, from -1 to 1."""
+    """The shape is N × 1 × height × width, and the float32 pixels range from -1 to 1."""
     labels: Tensor
-    """int64, N."""
+    """The N labels are int64."""
 
 
-def fashion_mnist(directory: Path | None = None) -> tuple[Split, Split]:
-    """The training and test sets: 28 × 28 images with pixels x / 128 - 1.
+def load_fashion_mnist(directory: Path | None = None) -> tuple[Split, Split]:
+    """Returns the training and test sets: 28 × 28 images with pixels x / 128 - 1.
 
     `directory` holds the four idx files, gzipped or not, or torchvision's `FashionMNIST/raw`.
     Without it they come from Debian's `dataset-fashion-mnist`, or else torchvision downloads them.
     """
     if directory is None:
-        directory = DEBIAN_DIRECTORY if DEBIAN_DIRECTORY.is_dir() else _download()
+        directory = DEBIAN_DIRECTORY if DEBIAN_DIRECTORY.is_dir() else _download_fashion_mnist()
     return _read_split(Path(directory), "train"), _read_split(Path(directory), "t10k")
 
 
-def digits() -> tuple[Split, Split]:
-    """scikit-learn's 8 × 8 digits, which need no download. Every fifth image is for testing."""
-    from sklearn.datasets import load_digits
+def load_digits() -> tuple[Split, Split]:
+    """Returns scikit-learn's 8 × 8 digits, which need no download. Every fifth is a test image."""
+    from sklearn import datasets
 
-    pixels, targets = load_digits(return_X_y=True)
+    pixels, targets = datasets.load_digits(return_X_y=True)
     images = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) / 8 - 1
     labels = torch.tensor(targets, dtype=torch.int64)
     held_out = torch.arange(len(labels)) % 5 == 0
     return Split(images[~held_out], labels[~held_out]), Split(images[held_out], labels[held_out])
 
 
+def load_data_set(name: str) -> tuple[Split, Split]:
+    """`name` is one of those in `DATA_SET_HELP`."""
+    if name == "digits":
+        return load_digits()
+    return load_fashion_mnist(None if name == "fashion-mnist" else Path(name))
+
+
+def resize_to_rgb(images: Tensor, size: int) -> Tensor:
+    return F.interpolate(images, size, mode="bilinear").expand(-1, 3, -1, -1)
+
+
+def iterate_batches(sample_count: int, batch_size: int) -> Iterator[Tensor]:
+    """Yields the indices of full batches, reshuffled in every epoch."""
+    while True:
+        batches = torch.randperm(sample_count).split(batch_size)
+        yield from batches[: max(1, sample_count // batch_size)]
+
+
 @torch.no_grad()
 def compute_accuracy(model: nn.Module, data: Split) -> float:
-    """In percent, in eval mode."""
+    """Returns the accuracy in eval mode, in percent."""
     was_training = model.training
     model.eval()
     predictions = torch.cat([model(images).argmax(1) for images in data.images.split(250)])
@@ -53,7 +74,7 @@ def compute_accuracy(model: nn.Module, data: Split) -> float:
     return round(100 * (predictions == data.labels).double().mean().item(), 2)
 
 
-def _download() -> Path:
+def _download_fashion_mnist() -> Path:
     from torchvision.datasets import FashionMNIST
 
     try:

@@ -1,6 +1,6 @@
 """Compares plain, Langevin and Layer Langevin optimisers on shallow and deep MLPs, after Bras.
 
-    python examples/reproduce_layer_langevin.py
+    python -m reproductions.layer_langevin
 
 docs/papers.md has the setup and the results.
 """
@@ -9,9 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 from matplotlib.figure import Figure
-from reproduction import LR_DECAY_START, Setup, Study, print_table
 
-# Hidden layers, optimiser, learning rate, σ, and the shares of the layers that get noise.
+from .common.study import Study, print_table
+from .common.training import LR_DECAY_START, Setup
+
+# A panel has a depth, an optimiser, a learning rate, σ, and the fractions of layers with noise.
 PANELS = [
     (3, "Adam", 1e-3, 1e-3, (0.3, 0.9, 1.0)),
     (30, "Adam", 1e-3, 1e-3, (0.3, 0.9, 1.0)),
@@ -19,7 +21,7 @@ PANELS = [
     (30, "Adadelta", 0.2, 5e-3, (0.3,)),
     (30, "Bras's Adadelta", 0.2, 5e-3, (0.3,)),
 ]
-COLOURS = {"none": "black", "first 30%": "C0", "first 90%": "C2", "all layers": "C3"}
+COLORS = {"none": "black", "first 30%": "C0", "first 90%": "C2", "all layers": "C3"}
 
 
 def format_noise(setup: Setup) -> str:
@@ -32,12 +34,12 @@ def draw_plot(study: Study, panels: list[list[Setup]]) -> Figure:
     figure = Figure(figsize=(14, 3.4), layout="constrained")
     for axes, setups in zip(figure.subplots(1, len(panels)), panels, strict=True):
         for setup in setups:
-            mean, deviation = np.transpose(study.list_statistics(setup, "curve"))
+            mean, deviation = np.transpose(study.list_summaries(setup, "curve"))
             steps = np.linspace(0, setup.steps, len(mean) + 1)[1:]
             noise = format_noise(setup)
-            axes.plot(steps, mean, color=COLOURS[noise], label=noise)
+            axes.plot(steps, mean, color=COLORS[noise], label=noise)
             axes.fill_between(
-                steps, mean - deviation, mean + deviation, fc=COLOURS[noise], alpha=0.15
+                steps, mean - deviation, mean + deviation, fc=COLORS[noise], alpha=0.15
             )
         axes.axvline(LR_DECAY_START * setup.steps, color="grey", linestyle=":")
         axes.set(title=f"{setup.optimizer}, depth {setup.depth}", xlabel="step")
@@ -59,8 +61,8 @@ def main() -> None:
     for panel in panels:
         for setup in panel:
             early, final = (
-                study.list_statistics(setup, "curve")[0],
-                study.get_statistics(setup, "test"),
+                study.list_summaries(setup, "curve")[0],
+                study.get_summary(setup, "test"),
             )
             cells = [setup.depth, early, final, study.format_gain(setup, panel[0])]
             rows.append([setup.optimizer, format_noise(setup), *map(str, cells)])

@@ -1,6 +1,6 @@
 """Compares techniques that keep a classifier 1-Lipschitz in ℓ2, by accuracy and training time.
 
-    python bench/l2_accuracy.py [--networks 64 256 1024 cnn] [--techniques ...] [--seeds 3]
+    python -m reproductions.l2_accuracy [--networks 64 256 1024 cnn] [--techniques ...] [--seeds 3]
 
 A number is the width of an MLP, certified at radius 0.5. The CNN sees images pooled to 14 × 14, and
 is certified at 0.25. The technique "deel-torchlip" needs that package.
@@ -8,7 +8,6 @@ is certified at 0.25. The technique "deel-torchlip" needs that package.
 
 import argparse
 import functools
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,16 +20,16 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import lipkern
+from examples.common import certified_task as task
+from examples.common.image_data import Split
 from lipkern._bench.torch_clipping import make_torch_clipping
 from lipkern.nn import GroupSort
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import certified_task as task
-from image_data import Split
+from .common.margin_training import MarginLoss, format_accuracy, train_one_cycle
 
 METHODS = ("nearest", "rescale")
 TECHNIQUES = (*METHODS, "eigh", "spectral_norm", "deel-torchlip")
-LOSS = task.MarginLoss(scale=4, margin=0.5)
+LOSS = MarginLoss(scale=4, margin=0.5)
 
 
 def build_cnn() -> nn.Sequential:
@@ -66,7 +65,7 @@ def make_projection(model: nn.Module, technique: str, example: Tensor) -> Callab
 def run_task(
     network: str, technique: str, splits: list[Split], steps: int, seed: int
 ) -> tuple[Tensor, float, float]:
-    """The test set's radii, and the seconds of the whole training and of its projections."""
+    """Returns the test set's radii, and the seconds of the training and of its projections."""
     torch.manual_seed(seed)
     training, test = splits
     example, start, durations = training.images[:1], time.perf_counter(), []
@@ -88,7 +87,7 @@ def run_task(
         else torch.optim.Adam(model.parameters(), fused=True)
     )
     optimizer.register_step_post_hook(time_projection)
-    task.train_model(model, optimizer, training, LOSS, steps)
+    train_one_cycle(model, optimizer, training, LOSS, steps)
     seconds = time.perf_counter() - start
     return task.certify_images(model, test, 2), seconds, sum(durations)
 
@@ -102,7 +101,7 @@ def main() -> None:
         nargs="+",
         choices=TECHNIQUES,
         default=TECHNIQUES[:-1],
-        help="the CNN has lipkern's only",
+        help="the CNN runs only with lipkern's",
     )
     add("--seeds", type=int, default=3, help="runs of each technique")
     add("--steps", type=int, default=1000)
@@ -123,13 +122,13 @@ def main() -> None:
         if n != "cnn" or technique in METHODS
     ]
     for network, technique in tqdm(cases, leave=False, disable=None):
-        run_task("64", technique, splits, 1, 0)  # Keeps lazy imports out of the timings.
+        run_task("64", technique, splits, 1, 0)  # This keeps lazy imports out of the timings.
         run = functools.partial(
             run_task, network, technique, pooled if network == "cnn" else splits
         )
         radii, *seconds = zip(*(run(args.steps, seed) for seed in range(args.seeds)), strict=True)
         thresholds = 0, 0.25 if network == "cnn" else 0.5
-        accuracies = [task.format_accuracy(torch.stack(radii), r) for r in thresholds]
+        accuracies = [format_accuracy(torch.stack(radii), r) for r in thresholds]
         rows.append([network, technique, *accuracies, *(sum(s) / args.seeds for s in seconds)])
     header = ["Network", "Technique", "Clean, %", "Certified, %", "Training, s", "Projection, s"]
     print(tabulate(rows, header, "github", floatfmt=".1f"))

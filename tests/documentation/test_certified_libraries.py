@@ -1,4 +1,4 @@
-"""bench/certified_libraries.py, on the digits and with a clock that counts its own calls."""
+"""reproductions/certified_libraries.py, on the digits and with a clock that counts its calls."""
 
 import importlib
 import itertools
@@ -9,21 +9,22 @@ from pathlib import Path
 
 import pytest
 
+from examples.common.image_data import load_digits
+
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def script(monkeypatch):
+def script():
     pytest.importorskip("matplotlib")
-    monkeypatch.syspath_prepend(ROOT / "bench")
-    return importlib.import_module("certified_libraries")
+    return importlib.import_module("reproductions.certified_libraries")
 
 
 @pytest.mark.extended
 def test_tuning_never_sees_the_test_set(script, monkeypatch, tmp_path, capsys):
     for name in ("deel.torchlip", "monotonicnetworks", "sklearn"):
         pytest.importorskip(name)
-    splits = list(map(script.task.scale_pixels, importlib.import_module("image_data").digits()))
+    splits = list(map(script.task.scale_pixels, load_digits()))
     certify_images, evaluated = script.task.certify_images, []
 
     def record_split(model, data, p):
@@ -41,17 +42,17 @@ def test_tuning_never_sees_the_test_set(script, monkeypatch, tmp_path, capsys):
 
     records = list(map(json.loads, results.read_text().splitlines()))
     assert [data is splits[1] for data in evaluated] == [r["phase"] == "test" for r in records]
-    assert [r["steps"] for r in records if r["phase"] == "test"] == [3] * len(script.CONTENDERS)
+    assert [r["steps"] for r in records if r["phase"] == "test"] == [3] * len(script.BASELINES)
     assert len({record["parameters"] for record in records}) == 1
     assert "| monotonicnetworks " in capsys.readouterr().out
-    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert plot.read_bytes().initial_trialswith(b"\x89PNG")
 
 
 def test_tuning_approaches_an_optimum_without_repeating_a_trial(script):
-    for contender in script.CONTENDERS:
-        scores, optimum = {}, contender.starts[0].settings.learning_rate * 4
+    for baseline in script.BASELINES:
+        scores, optimum = {}, baseline.initial_trials[0].settings.learning_rate * 4
         for _ in range(16):
-            trial = script.propose_trial(contender, scores)
+            trial = script.propose_trial(baseline, scores)
             assert trial not in scores
             scores[trial] = -abs(math.log(trial.settings.learning_rate / optimum))
         assert max(scores.values()) == pytest.approx(0)

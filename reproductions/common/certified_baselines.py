@@ -1,30 +1,29 @@
-"""How each library trains the classifier of certified_libraries.py, and where its tuning starts.
+"""How each library trains the classifier of certified_libraries.py, and its initial settings.
 
 deel-torchlip follows its Fashion-MNIST tutorial: SpectralLinear, GroupSort2, Adam and one of its
 own losses. monotonicnetworks follows its README: LipschitzLinear and GroupSort. That names no loss
 for classification, so it gets cross-entropy with a temperature and a margin. Each library also runs
-with the pairwise loss and the uncapped last layer of examples/certified_training.py.
+with the pairwise loss and the uncapped last layer of examples/common/certified_training.py.
 """
 
 import functools
 import math
-import sys
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import certified_task as task
-import certified_training as recipe
-from certified_training import Settings
-from image_data import Split
+from examples.common import certified_task as task
+from examples.common import certified_training as recipe
+from examples.common.certified_training import Settings
+from examples.common.image_data import Split
+
+from .margin_training import MarginLoss
 
 PAIR_LOSS = "pairwise margin"
-# The setting that a loss does not read.
+# These losses do not read one of the settings.
 UNUSED_SETTINGS = {"TauCrossEntropyLoss": "margin", "CategoricalHingeLoss": "logit_scale"}
 
 
@@ -33,20 +32,22 @@ class Trial(NamedTuple):
     settings: Settings
 
 
-class Contender(NamedTuple):
+class Baseline(NamedTuple):
+    """One row of the comparison. lipkern's rows have this type too."""
+
     library: str
     p: float
-    starts: list[Trial]
+    initial_trials: list[Trial]
 
     @property
     def name(self) -> str:
-        is_adapted = self.library != "lipkern" and self.starts[0].loss == PAIR_LOSS
+        is_adapted = self.library != "lipkern" and self.initial_trials[0].loss == PAIR_LOSS
         return self.library + ", lipkern's loss" * is_adapted
 
 
-CONTENDERS = [
-    Contender("lipkern", 2, [Trial(PAIR_LOSS, recipe.DEFAULT_SETTINGS[2])]),
-    Contender(
+BASELINES = [
+    Baseline("lipkern", 2, [Trial(PAIR_LOSS, recipe.DEFAULT_SETTINGS[2])]),
+    Baseline(
         "deel-torchlip",
         2,
         [
@@ -55,15 +56,15 @@ CONTENDERS = [
             Trial("CategoricalHingeLoss", Settings(2e-2, 1024, 0, 1.95)),
         ],
     ),
-    Contender("deel-torchlip", 2, [Trial(PAIR_LOSS, Settings(2e-2, 1024, 2.7, 0.55))]),
-    Contender("lipkern", math.inf, [Trial(PAIR_LOSS, recipe.DEFAULT_SETTINGS[math.inf])]),
-    Contender("monotonicnetworks", math.inf, [Trial("margin", Settings(1e-2, 128, 32, 0.04))]),
-    Contender("monotonicnetworks", math.inf, [Trial(PAIR_LOSS, Settings(1e-2, 128, 1.3, 0.009))]),
+    Baseline("deel-torchlip", 2, [Trial(PAIR_LOSS, Settings(2e-2, 1024, 2.7, 0.55))]),
+    Baseline("lipkern", math.inf, [Trial(PAIR_LOSS, recipe.DEFAULT_SETTINGS[math.inf])]),
+    Baseline("monotonicnetworks", math.inf, [Trial("margin", Settings(1e-2, 128, 32, 0.04))]),
+    Baseline("monotonicnetworks", math.inf, [Trial(PAIR_LOSS, Settings(1e-2, 128, 1.3, 0.009))]),
 ]
 
 
 def get_layer_factories(library: str) -> tuple[Callable[[], nn.Module], Callable[..., nn.Module]]:
-    """The library's activation, which sorts pairs, and its 1-Lipschitz dense layer."""
+    """Returns the library's activation, which sorts pairs, and its 1-Lipschitz dense layer."""
     if library == "deel-torchlip":
         from deel import torchlip
 
@@ -81,28 +82,28 @@ def create_loss(trial: Trial, head: nn.Linear, p: float) -> task.Loss:
     if trial.loss == PAIR_LOSS:
         return recipe.create_pair_margin_loss(head, p, trial.settings)
     if trial.loss == "margin":
-        return task.MarginLoss(scale, margin)
+        return MarginLoss(scale, margin)
     from deel import torchlip
 
     if trial.loss == "TauCrossEntropyLoss":
         return torchlip.TauCrossEntropyLoss(scale)
-    if trial.loss == "HKRMulticlassLoss":  # `scale` weighs the hinge term against the other
+    if trial.loss == "HKRMulticlassLoss":  # `scale` weighs the hinge term against the KR term.
         loss = torchlip.HKRMulticlassLoss(alpha=scale / (1 + scale), min_margin=margin)
     else:
         loss = torchlip.CategoricalHingeLoss(margin)
     return lambda logits, labels: loss(logits, F.one_hot(labels, task.CLASS_COUNT))
 
 
-def train_contender(
-    contender: Contender, trial: Trial, data: Split, progress: Iterable[float]
+def train_baseline(
+    baseline: Baseline, trial: Trial, data: Split, progress: Iterable[float]
 ) -> nn.Module:
-    if contender.library == "lipkern":
-        return recipe.train_capped(data, contender.p, trial.settings, progress)
-    activation, linear = get_layer_factories(contender.library)
+    if baseline.library == "lipkern":
+        return recipe.train_capped(data, baseline.p, trial.settings, progress)
+    activation, linear = get_layer_factories(baseline.library)
     head = recipe.create_orthogonal_linear if trial.loss == PAIR_LOSS else linear
     model = recipe.build_classifier(data.images, activation, linear, head)
     groups = recipe.group_parameters(model, trial.settings)
     optimizer = torch.optim.Adam(groups, betas=recipe.ADAM_BETAS, fused=True)
-    loss = create_loss(trial, model[-1], contender.p)
+    loss = create_loss(trial, model[-1], baseline.p)
     recipe.run_schedule(model, optimizer, loss, data, trial.settings.batch_size, progress)
     return model

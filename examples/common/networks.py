@@ -6,7 +6,7 @@ from torch import nn
 
 
 def initialize_glorot(module: nn.Module) -> None:
-    """Keras's default initialisation, which both papers use. For `nn.Module.apply`."""
+    """Applies Keras's default initialisation, which both papers use, in `nn.Module.apply`."""
     if isinstance(module, nn.Linear | nn.Conv2d):
         nn.init.xavier_uniform_(module.weight)
         nn.init.zeros_(module.bias)

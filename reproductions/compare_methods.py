@@ -1,6 +1,6 @@
 """Compares method="nearest" with method="rescale" on a classifier that is 1-Lipschitz in ℓ∞.
 
-    python examples/compare_methods.py [--seeds 3] [--plot FILE]
+    python -m reproductions.compare_methods [--seeds 3] [--plot FILE]
 
 An MLP with GroupSort activations trains on Fashion-MNIST with every layer capped at 1.
 """
@@ -10,17 +10,20 @@ import math
 import time
 from pathlib import Path
 
-import certified_task as task
 import torch
-from image_data import Split
+from matplotlib.figure import Figure
 from tabulate import tabulate
 from torch import Tensor, nn
 
 import lipkern
+from examples.common import certified_task as task
+from examples.common.image_data import Split
+
+from .common.margin_training import MarginLoss, format_accuracy, train_one_cycle
 
 METHODS = ("nearest", "rescale")
 WIDTH, RADIUS = 64, 2 / 255
-LOSS = task.MarginLoss(scale=32, margin=0.05)
+LOSS = MarginLoss(scale=32, margin=0.05)
 
 
 def train_model(data: Split, method: str, step_count: int, seed: int) -> nn.Sequential:
@@ -30,13 +33,11 @@ def train_model(data: Split, method: str, step_count: int, seed: int) -> nn.Sequ
     constraint = lipkern.Constraint(model, 1.0, p=math.inf, method=method)
     constraint.project()
     constraint.attach(optimizer)
-    task.train_model(model, optimizer, data, LOSS, step_count)
+    train_one_cycle(model, optimizer, data, LOSS, step_count)
     return model
 
 
 def save_plot(radii: dict[str, Tensor], path: Path) -> None:
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes, grid = figure.subplots(), torch.linspace(0, 16, 129)
     for method, values in radii.items():
@@ -62,7 +63,7 @@ def main() -> None:
     except (FileNotFoundError, ValueError) as error:
         parser.error(str(error))
 
-    train_model(training, METHODS[0], 1, 0)  # Keeps torch's lazy imports out of the timings.
+    train_model(training, METHODS[0], 1, 0)  # This keeps lazy imports out of the timings.
     radii, rows = {}, []
     for method in METHODS:
         start = time.perf_counter()
@@ -71,7 +72,7 @@ def main() -> None:
         radii[method] = torch.stack(
             [task.certify_images(model, test, math.inf) for model in models]
         )
-        accuracies = [task.format_accuracy(radii[method], radius) for radius in (0, RADIUS)]
+        accuracies = [format_accuracy(radii[method], radius) for radius in (0, RADIUS)]
         rows.append([method, *accuracies, seconds])
     header = ["method", "clean (%)", "certified at 2/255 (%)", "training (s)"]
     print(tabulate(rows, header, floatfmt=".1f"))

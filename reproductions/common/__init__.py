@@ -1,0 +1,1 @@
+"""The training runs, baselines and reports of the reproductions."""
