@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .._core.geometry import Layer, check_p
-from .._utils.compat import unwrap_module
 from .._utils.example_input import move_example_input
 from .certificate import Certificate, LayerBounds
 from .graph import Graph, Step, flatten_tensors
 from .layer_bounds import compute_layer_lower_bound
 from .module_state import isolate_module_state
+from .precision import describe_arithmetic
 from .propagate import propagate_bounds
 from .radii import OutputBounds
 from .reader import get_tensors
@@ -45,7 +45,8 @@ def certify(
     The bound is for the model in eval mode and in exact arithmetic. The model is not modified.
 
     Args:
-        model: any module that `torch.export` can trace.
+        model: a module that `torch.export` can trace. The bound is that of calling this object,
+            with its wrappers and hooks.
         example_input: a tensor, or a tuple of `forward`'s positional arguments. Its
             floating-point tensors count as one vector, and everything else is held fixed. It is
             moved to the model's device.
@@ -70,7 +71,6 @@ def certify(
     if search_steps is not None and (type(search_steps) is not int or search_steps < 0):
         raise ValueError(f"search_steps must be a non-negative integer, got {search_steps!r}")
     example = example_input if type(example_input) is tuple else (example_input,)
-    model = unwrap_module(model)
     if not any(x.is_meta for x in (*model.parameters(), *model.buffers())):  # Tracing rejects it.
         example = move_example_input(example, model)
     with contextlib.ExitStack() as stack:
@@ -97,7 +97,7 @@ def _get_device_types(example: tuple[Any, ...]) -> set[str]:
 def certify_graph(graph: Graph, p: float, search_steps: int | None, progress: bool) -> Certificate:
     rules = {step: apply_rule(step, p) for step in graph.steps}  # fails before any layer norm
     if graph.mismatch:
-        raise ValueError(f"cannot certify the model: {graph.mismatch}")
+        raise graph.mismatch
     if search_steps is None:
         activation_count = 1 + sum(step.shape.numel() for step in graph.steps)
         search_steps = min(
@@ -145,12 +145,17 @@ def certify_graph(graph: Graph, p: float, search_steps: int | None, progress: bo
             f"cannot certify the model: the graph from torch.export has a bound of {upper:g}, "
             f"but the model has a slope of {max(lower, probe_slope):g}"
         )
-    outputs = OutputBounds([output.shape for output in graph.samples[0][1]], class_vectors)
+    outputs = OutputBounds(
+        [output.shape for output in graph.samples[0][1]],
+        class_vectors,
+        graph.mixes_batch,
+        describe_arithmetic(graph),
+    )
     return Certificate(p, lower, upper if upper < math.inf else bound, layers, outputs)
 
 
 def _compute_probe_slope(graph: Graph, p: float) -> float:
-    """The eager model's largest slope between two probes."""
+    """The model's largest slope between two probes."""
     eps = max(torch.finfo(step.dtype).eps for step in (*graph.inputs, *graph.steps))
     samples = [(x, flatten_tensors(outputs)) for x, outputs in graph.samples if outputs]
     pairs = itertools.combinations(samples, 2)

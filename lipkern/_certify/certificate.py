@@ -50,11 +50,15 @@ class Certificate:
 
         Args:
             logits: the certified model's output in eval mode, for any number of inputs, with the
-                classes on the last axis.
+                classes on the last axis. It must be computed in float32 or float64.
 
         Returns:
-            A tensor of shape `logits.shape[:-1]` on the same device, in at least float32 and
-            without a gradient. A tie has a radius of 0.
+            A tensor of shape `logits.shape[:-1]` with the same device and dtype, and without a
+            gradient. A tie has a radius of 0.
+
+        Raises:
+            ValueError: if the logits or the model have 16 bits, or if autocast or a reduced
+                float32 precision such as TF32 is enabled.
 
         Example:
             >>> import torch, lipkern

@@ -8,15 +8,18 @@ their labels, so memory layout and unused results do not matter.
 
 import ctypes
 import hashlib
+import inspect
+import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any, override
+from typing import Any, NamedTuple, override
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
 from .._utils.compat import TorchDispatchMode, list_op_arguments, tree_leaves, tree_map_only
+from .locations import ModuleLocation, ModuleLocator
 from .reader import SHAPE_ONLY_ARGUMENTS, bind_arguments, get_tensors, is_float
 
 # These expose a tensor's values without dispatching an ATen operation.
@@ -31,20 +34,42 @@ _READ_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _CHECK_OPS = {"_assert_async", "_linalg_check_errors"}
 
 
-class DataflowError(ValueError):
-    """The function does something that no graph from torch.export represents."""
+class Fingerprint(NamedTuple):
+    hashes: list[int]
+    """One for each output tensor."""
+    operations: dict[str, tuple[str, ModuleLocation]]
+    """The name and location of each input-dependent operation, by a key of its arguments."""
+    error: ValueError | None
+    """The function's first action that no graph from torch.export represents."""
+
+    def find_difference(self, exported: "Fingerprint", root: ModuleLocation) -> ValueError | None:
+        if self.error or (self.hashes == exported.hashes and not exported.error):
+            return self.error
+        missing = (x for key, x in self.operations.items() if key not in exported.operations)
+        name, location = next(missing, ("the computation", root))
+        return location.make_error(
+            name,
+            "the model runs different operations under torch.export than in eager mode. It may "
+            "branch on torch.compiler.is_compiling() or on a tensor's type, catch an error of the "
+            "tracer, be random in eval mode, keep state between calls, or have a global hook that "
+            "changes the inputs or outputs of every module",
+        )
 
 
-def compute_fingerprint(function: Callable[..., Any], inputs: tuple[Any, ...]) -> list[int]:
-    """One hash per output tensor. The floating-point tensors in `inputs` are the variables."""
-    tracker = _LabelTracker()
+def compute_fingerprint(
+    function: Callable[..., Any], inputs: tuple[Any, ...], locator: ModuleLocator
+) -> Fingerprint:
+    """The floating-point tensors in `inputs` are the variables."""
+    tracker = _LabelTracker(locator)
     for index, x in enumerate(filter(is_float, tree_leaves(inputs))):
         tracker.assign_labels(x, f"input {index}")
-    with torch.compiler.set_stance("force_eager"), _AccessMonitor(tracker), tracker:
-        outputs = function(*inputs)
-    if tracker.errors:  # not raised inside `function`, which could catch it
-        raise DataflowError(tracker.errors[0])
-    return [tracker.hash_tensor(x) for x in get_tensors(outputs)]
+    try:
+        with _AccessMonitor(tracker), tracker:
+            outputs = function(*inputs)
+        hashes = [tracker.hash_tensor(x) for x in get_tensors(outputs)]
+    except Exception as error:
+        return Fingerprint([], {}, tracker.error or locator.make_tracing_error(error))
+    return Fingerprint(hashes, tracker.operations, tracker.error)
 
 
 def _get_storage(x: Tensor) -> UntypedStorage | None:
@@ -52,20 +77,31 @@ def _get_storage(x: Tensor) -> UntypedStorage | None:
 
 
 class _LabelTracker(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, locator: ModuleLocator) -> None:
         super().__init__()
-        self.errors: list[str] = []
+        self.operations: dict[str, tuple[str, ModuleLocation]] = {}
+        self.error: ValueError | None = None
+        self._locator = locator
         # One label per element of a storage. Consecutive labels are stored as a range.
         self._labels = weakref.WeakKeyDictionary[Any, Tensor | range]()
 
     def depends_on_input(self, tree: Any) -> bool:
         return any(_get_storage(x) in self._labels for x in get_tensors(tree))
 
+    def _get_location(self) -> ModuleLocation:
+        return self._locator.find_in_frames(traceback.walk_stack(inspect.currentframe()))
+
+    def report_error(self, operation: str, reason: str) -> None:
+        """Stores the first error. If it were raised, the model could catch it."""
+        self.error = self.error or self._get_location().make_error(operation, reason)
+
     def check_read(self, operation: str, operands: Any) -> None:
         if self.depends_on_input(operands):
-            self.errors.append(
-                f"the model reads input-dependent values into Python with {operation}, "
-                "so it may have branches that torch.export does not see"
+            self.report_error(
+                operation.replace("_local_scalar_dense", "a conversion to a number or bool"),
+                "it reads input-dependent values or random numbers into Python, so torch.export "
+                "cannot trace all of its branches. If you can prove a bound for the module, "
+                "register it with register_bound",
             )
 
     def get_labels(self, x: Tensor) -> Tensor:
@@ -110,7 +146,8 @@ class _LabelTracker(TorchDispatchMode):
         if name in _CHECK_OPS or _READ_TAGS.intersection(func.tags):
             self.check_read(name, arguments.get("indices", arguments))
         is_view = func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags
-        if is_view or not self.depends_on_input(arguments):
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if is_view or not (is_random or self.depends_on_input(arguments)):
             result = func(*args, **kwargs)
             return result.zero_() if "empty" in name else result  # so that its hash is repeatable
         key = f"{func}{tree_map_only(Tensor, self.hash_tensor, arguments)}"
@@ -118,6 +155,7 @@ class _LabelTracker(TorchDispatchMode):
         if name == "clone":
             self.get_labels(result).copy_(self.get_labels(args[0]))
         else:
+            self.operations[key] = name, self._get_location()
             for index, x in enumerate(get_tensors((result, written))):
                 self.assign_labels(x, f"{key}[{index}]")
         return result
@@ -134,9 +172,7 @@ class _AccessMonitor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            self.tracker.errors.append(
-                "the model assigns to a tensor's .data, which torch.export ignores"
-            )
+            self.tracker.report_error("an assignment to .data", "torch.export ignores it")
         elif name in _READ_METHODS:
             self.tracker.check_read(name, args)
         elif name in _CONSTRUCTORS:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._utils.compat import tree_leaves, tree_map_only
 from .convolution import convolve_2d
+from .locations import ModuleLocation
 
 # These preserve values up to rounding. Running them would block the search's gradients or change
 # its dtype.
@@ -17,17 +18,6 @@ IDENTITY_OPS = ("_to_copy", "type_as", "detach")
 
 class NoBoundError(ValueError):
     """A rule's reason for rejecting an operation. The caller adds its name and location."""
-
-
-class ModuleLocation(NamedTuple):
-    """The innermost module that was running."""
-
-    name: str
-    type_name: str
-
-    def make_error(self, operation: str, reason: object) -> ValueError:
-        module = f"module '{self.name}'" if self.name else "the model's own forward"
-        return ValueError(f"cannot certify {operation} in {module} ({self.type_name}): {reason}")
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -71,10 +61,13 @@ class Graph(NamedTuple):
     """The floating-point inputs, with their example values."""
     steps: list[Step]
     outputs: list[Step]
-    mismatch: str | None
-    """How the graph differs from the eager model, if it does."""
+    mismatch: ValueError | None
+    """How the graph differs from the model, if it does."""
     samples: list[tuple[Tensor, list[Tensor]]]
-    """Flattened probe inputs with the eager model's outputs, in float64 on the CPU."""
+    """Flattened probe inputs with the model's outputs, in float64 on the CPU."""
+    device_type: str
+    mixes_batch: bool
+    """Whether an input's result depends on the other inputs of its batch."""
 
     def make_function(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         """The map from all inputs, as one vector, to all outputs, on the CPU and in `dtype`."""

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from .._utils.compat import get_buffers, get_parameters
+from .._utils.compat import get_buffers, get_children, get_parameters
 
 # torch.export patches process-wide state, and two models may share modules. The lock is reentrant
 # because a registered bound may call `certify`.
@@ -28,9 +28,11 @@ def isolate_module_state(model: nn.Module) -> Iterator[None]:
     """
     with _LOCK, contextlib.ExitStack() as stack:
         for name, module in model.named_modules():
+            subject = f"module '{name}'" if name else "the model"
             if isinstance(module, torch.jit.ScriptModule):
-                subject = f"module '{name}'" if name else "the model"
                 raise TypeError(f"{subject} is TorchScript, which torch.export cannot trace")
+            if "_fsdp_wrapped_module" in get_children(module):
+                raise TypeError(f"{subject} is sharded by FSDP: certify an unsharded copy")
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise ValueError(f"'{name}' has no values yet: it is lazy or on the meta device")
@@ -49,8 +51,20 @@ def isolate_module_state(model: nn.Module) -> Iterator[None]:
             attributes[key] = copies[tensor]
         device_indices = {tensor.device.index for tensor in copies if tensor.is_cuda}
         stack.enter_context(torch.random.fork_rng(sorted(device_indices)))
+        for module in model.modules():
+            _prepare_wrapper(module)
         model.eval()
         yield
+
+
+def _prepare_wrapper(module: nn.Module) -> None:
+    """Makes a parallel wrapper run on one device and rank, and an exported module accept `eval`."""
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        # With this reducer, DistributedDataParallel's forward pass runs no collective.
+        vars(module).update(device_ids=[], _use_python_reducer=True)
+    elif isinstance(module, fx.GraphModule):
+        for name in ("train", "eval"):  # torch.export replaces these with functions that raise.
+            vars(module).pop(name, None)
 
 
 def _iterate_containers(value: Any, visited_ids: set[int]) -> Iterator[Any]:
@@ -75,6 +89,6 @@ def _restore_container(container: Any, snapshot: Any) -> None:
 def _copy_tensor(tensor: Tensor) -> Tensor:
     result = tensor.detach().clone()
     if isinstance(tensor, nn.Parameter):
-        result = nn.Parameter(result, requires_grad=False)
+        result = nn.Parameter(result, tensor.requires_grad)  # torch.compile guards on it
     vars(result).update(vars(tensor))
     return result

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .precision import Arithmetic, check_precision
 from .rounding import LINALG_ERROR, compute_ones_norm, get_dual_order, round_down, round_up
 
 # Logits in one chunk. Each temporary then takes 8 MiB, whatever the number of classes.
@@ -43,10 +44,13 @@ class OutputBounds(NamedTuple):
     shapes: list[torch.Size]
     """Of the floating-point outputs on the example input."""
     class_vectors: ClassVectors | None
+    mixes_batch: bool = False
+    arithmetic: Arithmetic = Arithmetic()
 
 
 def compute_radii(logits: Tensor, p: float, upper: float, outputs: OutputBounds | None) -> Tensor:
     _check_logits(logits, outputs)
+    check_precision(logits, outputs.arithmetic if outputs else Arithmetic())
     class_count = logits.shape[-1]
     flat = logits.detach().reshape(-1, class_count)
     top_logits, predictions = (x.cpu() for x in flat.max(1))
@@ -70,8 +74,7 @@ def compute_radii(logits: Tensor, p: float, upper: float, outputs: OutputBounds 
             slopes = slopes.clamp_min(torch.finfo(torch.float64).tiny)
         ratios = (margins / slopes).nan_to_num_(0, math.inf)
         radii[indices] = ratios.scatter_(1, predictions[indices, None], math.inf).amin(1)
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    return _cast_down(radii, dtype).view(logits.shape[:-1]).to(logits.device)
+    return _cast_down(radii, logits.dtype).view(logits.shape[:-1]).to(logits.device)
 
 
 def _check_logits(logits: Tensor, outputs: OutputBounds | None) -> None:
@@ -90,6 +93,12 @@ def _check_logits(logits: Tensor, outputs: OutputBounds | None) -> None:
             raise ValueError(
                 f"logits.shape must end in {tuple(expected)}, since the certified model's output "
                 f"has shape {tuple(shape)}, got {tuple(logits.shape)}"
+            )
+        if outputs.mixes_batch and logits.shape != shape:
+            raise ValueError(
+                f"logits must have the certified output's shape {tuple(shape)}, got "
+                f"{tuple(logits.shape)}: the model's result for one input depends on the others in "
+                "its batch, so the bound holds only for the example's batch size"
             )
         if not shape:
             raise ValueError("compute_radii needs at least 2 classes, but the output is a scalar")

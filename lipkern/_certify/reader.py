@@ -11,7 +11,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from .._layers.registry import is_layer
 from .._utils.compat import OpOverload, list_op_arguments, tree_leaves, tree_map_only
-from .graph import ModuleLocation, Step
+from .graph import Step
+from .locations import ModuleLocation, ModuleLocator
 from .registry import CallRecorder
 
 # Operations that read only the shape and dtype of one argument.
@@ -52,10 +53,12 @@ def _select_user_outputs(program: ExportedProgram, results: Any) -> list[Any]:
 class GraphReader:
     """Runs the exported graph on one input, and creates a step per input-dependent node."""
 
-    def __init__(self, model: nn.Module, recorder: CallRecorder) -> None:
+    def __init__(self, root: nn.Module, recorder: CallRecorder, locator: ModuleLocator) -> None:
         self.calls = recorder.calls
-        self.modules = dict(model.named_modules(remove_duplicate=False))
-        self.module_names = {id(module): name for name, module in model.named_modules()}
+        self.locator = locator
+        # The paths in the graph start at the module that was exported, whose child is the model.
+        self.modules = dict(root.named_modules(remove_duplicate=False))
+        self.modules[""] = self.modules["model"]
         self.values: dict[fx.Node, Any] = {}
         self.steps: dict[fx.Node, Step] = {}
         self._multi_output_steps: dict[fx.Node, Step] = {}
@@ -69,7 +72,7 @@ class GraphReader:
         for node, spec, x in zip(placeholders, specs, _bind_inputs(program, inputs), strict=True):
             self.values[node] = x
             if spec.kind != InputKind.USER_INPUT:
-                self.tensor_names[node] = spec.target or node.name
+                self.tensor_names[node] = self._get_tensor_name(spec.target or node.name)
             elif is_float(x):
                 location = self._get_location(node)
                 self.steps[node] = Step("input", None, {}, x.shape, x.dtype, location)
@@ -152,9 +155,14 @@ class GraphReader:
         return self.modules[next((path for path in reversed(paths) if path in self.modules), "")]
 
     def _get_location(self, node: fx.Node) -> ModuleLocation:
-        module = self._get_module(node)
-        name = self.module_names[id(module)].replace("._orig_mod", "")
-        return ModuleLocation(name, type(module).__name__)
+        return self.locator.get_location(self._get_module(node))
+
+    def _get_tensor_name(self, target: str) -> str:
+        path, _, name = target.rpartition(".")
+        prefix = (
+            self.locator.get_location(self.modules[path]).name if path in self.modules else path
+        )
+        return f"{prefix}.{name}".lstrip(".")
 
     def _get_label(self, node: fx.Node, location: ModuleLocation, operation: str) -> str:
         """The module's name; for a functional call its weight's, or else the node's."""

@@ -14,7 +14,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils.hooks import RemovableHandle
 
 from .._utils.compat import get_version, tree_leaves, tree_map_only
-from .graph import ModuleLocation
+from .locations import ModuleLocation, ModuleLocator
 
 type _Mode = Literal["eager", "record", "placeholder"]
 type Bound = float | Callable[[Any, float, torch.Size], float | Tensor]
@@ -87,20 +87,26 @@ def _make_fake_result(input: Tensor, call: int, shape: list[int], dtype: torch.d
     return input.new_empty(shape, dtype=dtype)
 
 
+class _Interceptor(functools.partial[Any]):
+    """A `forward` that a `CallRecorder` installed. A nested call of `certify` finds these."""
+
+
 class CallRecorder:
     """Records the calls of an isolated model's registered modules, or replaces them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, locator: ModuleLocator) -> None:
         self.calls: list[RegisteredCall] = []
         self._mode: _Mode = "eager"
         self._call_count = 0
         self._error: ValueError | None = None
         bounds = dict(_registered_bounds.values())
-        for name, module in model.named_modules():
+        for module in model.modules():
             module_type = type_before_parametrizations(module)
-            if module_type in bounds:
-                location = ModuleLocation(name, module_type.__name__)
-                module.forward = functools.partial(
+            # A bound is for the class's `forward`, so one that the instance replaces is traced.
+            is_replaced = "forward" in vars(module) and type(module.forward) is not _Interceptor
+            if module_type in bounds and not is_replaced:
+                location = locator.get_location(module)
+                module.forward = _Interceptor(
                     self._intercept, module, module.forward, bounds[module_type], location
                 )
 

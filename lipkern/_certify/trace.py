@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from .._utils.compat import tree_map_only
-from .dataflow import DataflowError, compute_fingerprint
+from .._ops.group_sort import trace_as_one_op
+from .._utils.compat import tree_map, tree_map_only
+from .constants import ExportRoot
+from .dataflow import compute_fingerprint
 from .functionalize import functionalize_program
 from .graph import Graph, flatten_tensors
+from .locations import ModuleLocator
 from .reader import GraphReader, get_tensors, is_float, run_program
 from .registry import CallRecorder
 
@@ -20,32 +23,35 @@ from .registry import CallRecorder
 _PROBE_WEIGHTS_AND_STDS = ((1, 0.25), (0, 1e-2), (0, 10), (0, 1e3))
 
 type _Inputs = tuple[Any, ...]
+type _Sample = tuple[_Inputs, Any]
 
 
 def trace_model(model: nn.Module, example: _Inputs) -> Graph:
     """Call it inside `isolate_module_state` and without gradients."""
-    probe, *other_probes = _make_probes(example)
-    recorder = CallRecorder(model)
-    try:
+    probes = _make_probes(example)
+    samples = _run_probes(model, probes)
+    locator = ModuleLocator(model)
+    # The probes ran any compiled code. Tracing needs the Python code that it was compiled from.
+    with torch.compiler.set_stance("force_eager"):
+        mixes_batch = _detect_batch_mixing(model, samples[0], samples[-1])
+        recorder = CallRecorder(model, locator)
         with recorder.use_mode("record"):
-            samples = [(probe, _clone(model(*_clone(probe))))]
-    except RuntimeError as error:
-        raise ValueError(f"the model does not run on example_input: {error}") from error
-    for inputs in other_probes:
-        with contextlib.suppress(Exception):  # a registered module may check its input's range
-            samples.append((inputs, _clone(model(*_clone(inputs)))))
-
-    program, mismatch = _export_and_compare(model, probe, recorder)
+            model(*_clone(probes[0]))
+        root = ExportRoot(model, _clone(probes[0]))
+        with trace_as_one_op():
+            program, mismatch = _export_and_compare(root, probes[0], recorder, locator)
     for inputs, expected in reversed(samples):  # the graph is built from the first probe
-        reader = GraphReader(model, recorder)
+        reader = GraphReader(root, recorder, locator)
         outputs = reader.read_program(program, _clone(inputs))
         actual, expected = get_tensors([reader.values[n] for n in outputs]), get_tensors(expected)
         if not actual:
             raise ValueError("the model returns no tensor")
         if len(actual) != len(expected) or not all(map(_is_close, actual, expected)):
-            mismatch = mismatch or (
+            mismatch = mismatch or locator.root.make_error(
+                "the computation",
                 "the graph from torch.export does not reproduce the model's output. The model may "
-                "be random in eval mode, keep state between calls, or compute outside torch"
+                "be random in eval mode, keep state between calls, compute outside torch, or "
+                "compute something else when it is compiled or gradients are enabled",
             )
     return Graph(
         dict(zip(reader.inputs, _to_float64(example), strict=True)),
@@ -53,7 +59,45 @@ def trace_model(model: nn.Module, example: _Inputs) -> Graph:
         [reader.steps[node] for node in outputs if node in reader.steps],
         mismatch,
         [(flatten_tensors(_to_float64(x)), _to_float64(y)) for x, y in samples],
+        actual[0].device.type,
+        mixes_batch,
     )
+
+
+def _run_probes(model: nn.Module, probes: list[_Inputs]) -> list[_Sample]:
+    """Calls the model as its user does. The first probe runs with and without gradients."""
+    try:
+        samples = [(probes[0], _clone(model(*_clone(probes[0]))))]
+    except RuntimeError as error:
+        raise ValueError(f"the model does not run on example_input: {error}") from error
+    for inputs in probes:
+        with contextlib.suppress(Exception):  # a registered module may check its input's range
+            with torch.set_grad_enabled(inputs is probes[0]):
+                outputs = model(*_clone(inputs))
+            samples.append((inputs, _clone(outputs)))
+    return samples
+
+
+def _detect_batch_mixing(model: nn.Module, first: _Sample, second: _Sample) -> bool:
+    """Whether the output for `first` changes when `second` is in the same batch."""
+    outputs = list(filter(is_float, get_tensors(first[1])))
+    if len(outputs) != 1 or outputs[0].dim() == 0:
+        return False
+    (output,) = outputs
+    join = torch.stack if output.dim() == 1 else torch.cat
+
+    def join_leaves(a: Any, b: Any) -> Any:
+        is_batched = isinstance(a, Tensor) and (output.dim() == 1 or a.shape[:1] == (len(output),))
+        return join([a, b]) if is_batched else a
+
+    try:
+        batch = _clone(tree_map(join_leaves, first[0], second[0]))
+        (result,) = filter(is_float, get_tensors(model(*batch)))
+    except Exception:  # The model accepts only the example's batch size.
+        return False
+    if result.shape != join([output, output]).shape:
+        return False
+    return not _is_close(result.chunk(2)[0].reshape(output.shape), output)
 
 
 def _clone[Tree](tree: Tree) -> Tree:
@@ -81,47 +125,27 @@ def _make_probes(example: _Inputs) -> list[_Inputs]:
 
 
 def _export_and_compare(
-    model: nn.Module, inputs: _Inputs, recorder: CallRecorder
-) -> tuple[ExportedProgram, str | None]:
-    """The functional program, and how its dataflow differs from eager mode's, if it does."""
+    root: ExportRoot, inputs: _Inputs, recorder: CallRecorder, locator: ModuleLocator
+) -> tuple[ExportedProgram, ValueError | None]:
+    """The functional program, and how its dataflow differs from eager mode's, if it does.
+
+    A difference is returned and not raised, since the rules' errors are more specific.
+    """
     with recorder.use_mode("placeholder"):
-        expected = _try_fingerprint(model, inputs)
+        expected = compute_fingerprint(root.model, _clone(inputs), locator)
     try:
         with warnings.catch_warnings(), recorder.use_mode("placeholder"):
             warnings.simplefilter("ignore")  # the eager runs have shown the model's own warnings
-            program = torch.export.export(model, _clone(inputs), strict=False)
+            program = torch.export.export(root, _clone(inputs), strict=False)
             _remove_inactive_dropout(program.graph)
             program.graph_module.recompile()
-            actual = _try_fingerprint(lambda *args: run_program(program, args), inputs)
+            actual = compute_fingerprint(
+                lambda *args: run_program(program, args), _clone(inputs), locator
+            )
             functional_program = functionalize_program(program)
     except Exception as error:
-        raise ValueError(
-            f"torch.export cannot trace the model: {_summarize_error(error)}\nIf one module is the "
-            "cause, such as one that branches on its input's values, use register_bound for it"
-        ) from error
-    if isinstance(expected, str):
-        return functional_program, expected
-    if actual != expected:
-        return functional_program, (
-            "the model runs different operations under torch.export than in eager mode. It may "
-            "branch on torch.compiler.is_compiling() or on a tensor's type, catch an error of the "
-            "tracer, be random in eval mode, or keep state between calls"
-        )
-    return functional_program, None
-
-
-def _try_fingerprint(function: Any, inputs: _Inputs) -> list[int] | str:
-    """Returns a failure as a message, since the rules' errors are more specific and come first."""
-    try:
-        return compute_fingerprint(function, _clone(inputs))
-    except DataflowError as error:
-        return str(error)
-    except Exception as error:
-        return f"the model cannot be compared with torch.export's graph: {_summarize_error(error)}"
-
-
-def _summarize_error(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise expected.error or locator.make_tracing_error(error) from error
+    return functional_program, expected.find_difference(actual, locator.root)
 
 
 def _remove_inactive_dropout(graph: fx.Graph) -> None:

@@ -1,5 +1,8 @@
 """`lipkern::group_sort`, and the choice of an implementation for each way of running a model."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -7,8 +10,10 @@ from torch import Tensor
 
 from .._backends.group_sort import check_groups, permute_groups
 from .._backends.reference import group_sort as reference
-from .._utils.compat import is_tracing, is_transform_active, needs_plain_ops
+from .._utils.compat import needs_plain_ops
 from .library import define_op
+
+_IS_TRACED_AS_ONE_OP = ContextVar("is_traced_as_one_op", default=False)
 
 
 def _sort(x: Tensor, group_size: int, dim: int) -> Tensor:
@@ -52,10 +57,19 @@ _op = define_op(
 torch.library.register_autograd(_op, _Permute.backward, setup_context=_save_context)
 
 
+@contextlib.contextmanager
+def trace_as_one_op() -> Iterator[None]:
+    """Makes this thread's tracers record `lipkern::group_sort`, which `certify` has a rule for."""
+    token = _IS_TRACED_AS_ONE_OP.set(True)
+    try:
+        yield
+    finally:
+        _IS_TRACED_AS_ONE_OP.reset(token)
+
+
 def sort_groups(x: Tensor, size: int, dim: int) -> Tensor:
-    """An exported or recorded graph gets the op, and torch.compile the plain ops that it fuses."""
+    """Tracers record standard operators, so that an exported model runs without lipkern."""
     dim = check_groups(x, size, dim)
-    is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
-    if is_tracing() and not (is_compiled or is_transform_active()):
+    if not torch.compiler.is_dynamo_compiling() and _IS_TRACED_AS_ONE_OP.get():
         return _op(x, size, dim)
     return _permute(x, x, size, dim, False)

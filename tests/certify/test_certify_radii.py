@@ -14,6 +14,7 @@ from certify_oracles import (
     ROUNDING_FACTOR,
     LambdaModule,
     certify_all_norms,
+    export_graph,
     randomize_batch_norms,
     sample_jacobians,
 )
@@ -21,6 +22,7 @@ from torch import nn
 
 from lipkern import Certificate, certify
 from lipkern._certify import radii
+from lipkern._certify.api import certify_graph
 from lipkern.nn import GroupSort
 
 DUAL_ORDERS = {1: math.inf, 2: 2, math.inf: 1}
@@ -95,14 +97,14 @@ def test_pair_slopes_use_the_chain():
     assert (compute_pair_slopes(certificate, 3) <= 0.9 * products).all()
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_radii_are_below_the_exact_ones_of_unrounded_logits(dtype):
     weight = torch.tensor([[1.0], [0.9375]])
     x = torch.rand(200, 1, dtype=torch.float64) * 100
     logits = (x @ weight.double().T).to(dtype).requires_grad_()
     actual = certify_linear(weight, 2).compute_radii(logits)
-    assert actual.dtype == torch.promote_types(dtype, torch.float32) and not actual.requires_grad
-    assert (actual <= x[:, 0]).all() and (actual > 0.6 * x[:, 0]).all()
+    assert actual.dtype == dtype and not actual.requires_grad
+    assert (actual <= x[:, 0]).all() and (actual > 0.999 * x[:, 0]).all()
 
 
 @pytest.mark.parametrize("p", NORM_ORDERS)
@@ -175,3 +177,90 @@ def test_models_that_are_not_classifiers_are_rejected(forward, shape, message):
     certificate = certify(LambdaModule(forward), torch.zeros(1, 3), 2, search_steps=0)
     with pytest.raises(ValueError, match=message):
         certificate.compute_radii(torch.ones(shape))
+
+
+def make_classifier():
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)).eval()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_logits_from_autocast_are_rejected(dtype):
+    model, x = make_classifier(), torch.randn(20, 8)
+    with torch.autocast("cpu", dtype):
+        certificate, logits = certify(model, x[:1], 2, search_steps=0), model(x)
+        with pytest.raises(ValueError, match=r"autocast is enabled.*Run the model in float32"):
+            certificate.compute_radii(logits.float().log_softmax(1))
+    for rejected in (logits, logits.float(), logits.double(), logits[0].float()):
+        with pytest.raises(ValueError, match=rf"{dtype}.*Run the model in float32"):
+            certificate.compute_radii(rejected)
+    assert certificate.compute_radii(model(x)).min() > 0
+
+
+def run_in_autocast(self, x):
+    with torch.autocast("cpu"):
+        return self.body(x).float().log_softmax(1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "dtype"),
+    [
+        (run_in_autocast, torch.float32),
+        (lambda self, x: self.body(x.half()).float() / 0.3, torch.float16),
+    ],
+)
+def test_model_with_16_bit_steps_has_no_radii(forward, dtype):
+    model, x = LambdaModule(forward, body=make_classifier().to(dtype)), torch.randn(5, 8)
+    certificate = certify(model, x[:1], 2, search_steps=0)
+    with pytest.raises(ValueError, match=r"model computes .*float16.*Run the model in float32"):
+        certificate.compute_radii(model(x))
+
+
+@pytest.mark.parametrize(
+    ("device_type", "backend", "operation", "precision"),
+    [
+        ("cpu", "mkldnn", "matmul", "bf16"),
+        ("cpu", "mkldnn", "conv", "bf16"),
+        ("cuda", "cuda", "matmul", "tf32"),
+        ("cuda", "cudnn", "conv", "tf32"),
+    ],
+)
+def test_reduced_float32_precision_is_rejected(
+    device_type, backend, operation, precision, monkeypatch
+):
+    model = nn.Sequential(nn.Conv1d(2, 3, 4), nn.Flatten())
+    x = torch.randn(5, 2, 4)
+    logits, graph = model(x), export_graph(model, x)._replace(device_type=device_type)
+    float64_graph = export_graph(model.double(), x.double())._replace(device_type=device_type)
+    certificate, float64_certificate = (
+        certify_graph(g, 2, search_steps=0, progress=False) for g in (graph, float64_graph)
+    )
+    # The settings themselves cannot be restored to their initial state.
+    settings = {({"cpu": "mkldnn", "cuda": "cuda"}[device_type], operation): precision}
+    monkeypatch.setattr(
+        torch._C, "_get_fp32_precision_getter", lambda *key: settings.get(key, "none")
+    )
+    with pytest.raises(ValueError, match=rf"{backend}\.{operation}\.fp32_precision is"):
+        certificate.compute_radii(logits)
+    assert float64_certificate.compute_radii(model(x.double())).min() > 0
+
+
+def test_round_numbers_are_not_mistaken_for_16_bit_logits():
+    logits = torch.tensor([[1000, 0.5], [100, -2.25]])
+    actual = certify_linear(torch.eye(2), 1).compute_radii(logits)
+    assert actual.tolist() == pytest.approx([999.5, 102.25], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("forward", "shape"),
+    [
+        (lambda _, x: x * len(x), (1, 3)),
+        (lambda _, x: x.cumsum(0).flip(0), (2, 3)),
+        (lambda _, x: x + x.mean(), (3,)),
+    ],
+)
+def test_model_that_mixes_a_batch_has_radii_only_at_the_certified_size(forward, shape):
+    model, x = LambdaModule(forward), torch.randn(shape)
+    certificate = certify(model, x, 2, search_steps=0)
+    assert certificate.compute_radii(model(x)).min() > 0
+    with pytest.raises(ValueError, match="depends on the others in its batch"):
+        certificate.compute_radii(model(torch.randn(7, 3)))

@@ -1,10 +1,14 @@
 """GroupSort against torch.sort."""
 
 import math
+import operator
+import subprocess
+import sys
 
 import pytest
 import torch
 from support import LAYOUTS, assert_same, every_dtype, every_layout, randn, use_threads
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from lipkern.nn import GroupSort
 
@@ -76,6 +80,40 @@ def test_compilation_export_and_tracing(size):
         outputs = variant(y), sort_with_torch(y, size, 1)
         assert_same(*outputs)
         assert_same(*(torch.autograd.grad(output, y, x)[0] for output in outputs))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_has_only_operators_that_onnx_supports(size, strict):
+    batch_size = torch.export.Dim("batch_size")
+    program = torch.export.export(
+        GroupSort(size), (randn(4, 6),), dynamic_shapes=[{0: batch_size}], strict=strict
+    )
+    ops = [node.target for node in program.graph.nodes if node.op == "call_function"]
+    assert {op.namespace for op in ops if op is not operator.getitem} == {"aten"}
+    assert torch.ops.aten.argsort.stable not in ops
+    x = (randn(9, 6) * 2).round()
+    x.view(-1)[::7], x.view(-1)[::11] = math.nan, math.inf
+    assert_same(program.module()(x), sort_with_torch(x, size, 1))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_make_fx_records_only_standard_operators(size):
+    graph_module, x = make_fx(GroupSort(size))(randn(4, 6)), randn(4, 6, seed=1)
+    assert "lipkern" not in graph_module.code
+    assert_same(graph_module(x), sort_with_torch(x, size, 1))
+
+
+@pytest.mark.extended
+def test_saved_program_runs_without_lipkern(tmp_path):
+    model, x = torch.nn.Sequential(GroupSort(2), GroupSort(3)), randn(4, 6)
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    torch.save((x, model(x)), tmp_path / "sample.pt")
+    script = (
+        "import sys, torch; sys.modules['lipkern'] = None; x, y = torch.load('sample.pt'); "
+        "assert torch.export.load('model.pt2').module()(x).equal(y)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_bad_arguments_are_named():

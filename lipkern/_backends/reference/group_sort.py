@@ -13,7 +13,9 @@ def permute_groups(keys: Tensor, values: Tensor, size: int, dim: int, inverse: b
         swaps = ~(second >= first) & ~second.isnan()
         result = torch.where(swaps, groups.flip(dim + 1), groups)
     else:
-        order = keys.argsort(dim=dim + 1, stable=True)
+        # ONNX has no stable sort. The order of equal keys does not change the sorted values.
+        is_exported = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        order = keys.argsort(dim + 1) if is_exported else keys.argsort(dim=dim + 1, stable=True)
         result = (
             groups.scatter(dim + 1, order, groups) if inverse else groups.gather(dim + 1, order)
         )
