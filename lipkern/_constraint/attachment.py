@@ -19,6 +19,7 @@ from .._plan.projection import AttachedProjection
 from .._utils.compat import ends_with_step_hooks
 from .caps import format_names
 from .ties import Ties
+from .watcher import notify_step
 
 # Their wrappers only decide whether the optimiser inside steps, and write no weight.
 _FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
@@ -47,10 +48,11 @@ class Attachment:
     def may_update_copy(self, weight: Tensor, model_parameters: set[Tensor]) -> bool:
         """Whether it may write `weight` from a tensor outside the model, such as a master copy."""
         parameters = self.list_parameters()
+        copies = [x for x in parameters if x.shape == weight.shape and x not in model_parameters]
+        if not model_parameters.isdisjoint(parameters):  # Others may be another module's weights.
+            return any(copy.dtype != weight.dtype for copy in copies)
         is_wrapper = len(self._references) > 1 or not parameters
-        if is_wrapper and model_parameters.isdisjoint(parameters):
-            return True
-        return any(x.shape == weight.shape and x not in model_parameters for x in parameters)
+        return is_wrapper or bool(copies)
 
 
 class Attachments:
@@ -58,7 +60,9 @@ class Attachments:
 
     def __init__(self) -> None:
         self._by_handle: OrderedDict[int, list[Attachment]] = OrderedDict()
-        self._signature: object = []
+        self._assigned: dict[int, list[Attachment]] = {}
+        self._parameter_ids: list[list[int]] = []
+        """Empty for a single optimiser, which projects every layer whatever it holds."""
         self._reported_names: set[str] = set()
 
     @override
@@ -81,15 +85,14 @@ class Attachments:
     def list_all(self) -> list[Attachment]:
         return [each for attachments in self._by_handle.values() for each in attachments]
 
-    def _get_signature(self) -> object:
-        """A single optimiser projects every layer, so its parameters do not matter."""
-        if len(attachments := self.list_all()) == 1:
-            return attachments
-        return [(each, list(map(id, each.list_parameters()))) for each in attachments]
+    def _list_parameter_ids(self) -> list[list[int]]:
+        return [list(map(id, each.list_parameters())) for each in self.list_all()]
 
     def has_changed(self) -> bool:
         """Whether the result of the last `assign_layers` may be outdated."""
-        return self._get_signature() != self._signature
+        if self._by_handle != self._assigned:
+            return True
+        return bool(self._parameter_ids) and self._parameter_ids != self._list_parameter_ids()
 
     def _list_distinct(self) -> list[Attachment]:
         """Omits an attachment if another one already runs at each step of its optimiser."""
@@ -104,7 +107,7 @@ class Attachments:
         self, model: nn.Module, states: Sequence[LayerState]
     ) -> list[tuple[Attachment, ...]]:
         """For each layer, the attachments whose step writes its weight."""
-        attachments, model_parameters = self._list_distinct(), set(model.parameters())
+        attachments, model_parameters = self._list_distinct(), set[Tensor](model.parameters())
         ties = {each: Ties((x, each) for x in each.list_parameters()) for each in attachments}
         return [
             tuple(each for each in attachments if ties[each].find(weight))
@@ -116,7 +119,9 @@ class Attachments:
         self, model: nn.Module, states: Sequence[LayerState]
     ) -> list[tuple[Attachment, ...]]:
         """For each layer, the attachments that project it: its owners, or else the last one."""
-        self._signature, last = self._get_signature(), tuple(self._list_distinct()[-1:])
+        self._assigned = dict(self._by_handle)
+        self._parameter_ids = self._list_parameter_ids() if len(self.list_all()) > 1 else []
+        last = tuple(self._list_distinct()[-1:])
         return [owners or last for owners in self._find_owners(model, states)]
 
     def report_unowned(self, model: nn.Module, states: Sequence[LayerState]) -> None:
@@ -142,6 +147,11 @@ class _Handle(RemovableHandle):
         super().remove()
         for hook in self.hooks:
             hook.remove()
+
+    @override
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy detaches nothing, since copied optimisers are not attached."""
+        return RemovableHandle, (OrderedDict(),)
 
 
 def list_parameters(optimizer: Any) -> list[Tensor]:
@@ -219,6 +229,8 @@ def _wrap_step(
         nonlocal depth
         if self is not optimizer:  # A copy, which is not attached.
             return type(self).step(self, *args, **kwargs)
+        if attached:  # It may not be a torch optimiser, whose step runs the global hooks.
+            notify_step(_unwrap_framework(self))
         depth += 1
         try:
             result = original(*args, **kwargs)

@@ -16,7 +16,8 @@ type Key = str | type
 
 
 def check_cap(cap: Any, name: str = "max_norm") -> float:
-    if isinstance(cap, bool) or not isinstance(cap, (float, int, numbers.Real, Tensor)):
+    is_number = isinstance(cap, (float, int, numbers.Real)) and not isinstance(cap, bool)
+    if not (is_number or (isinstance(cap, Tensor) and cap.numel() == 1)):
         raise TypeError(f"{name} must be a number, got {cap!r}")
     if not float(cap) > 0:
         raise ValueError(f"{name} must be positive, got {cap}")

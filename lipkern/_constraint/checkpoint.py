@@ -11,6 +11,7 @@ from .._layers.batch_norm import BATCH_NORM
 from .._layers.convolution import CONV
 from .._plan.layer_state import LayerState
 from .._utils.compat import tree_map_only
+from .relative import check_reference_norms
 from .selection import Selection
 from .state import list_shapes
 
@@ -64,16 +65,44 @@ def _migrate_layers(
     return added | {key: layer for key, layer in layers.items() if key not in selection.tied}
 
 
-def load_states(
-    states: Sequence[LayerState], selection: Selection, p: Norm, saved: Mapping[str, Any]
-) -> None:
+def _check_options(saved: Mapping[str, Any], p: Norm, relative: bool) -> None:
+    if not isinstance(saved, Mapping):
+        raise TypeError(f"state_dict must be a mapping, got {type(saved).__name__}")
     if saved.get("format") not in (1, _FORMAT):
         raise ValueError(
             f"expected a Constraint's state in format 1 or {_FORMAT}, got format "
             f"{saved.get('format')!r} with the keys {list(saved)[:5]}"
         )
+    for key, expected_type in {"p": object, "layers": Mapping}.items():
+        if key not in saved or not isinstance(saved[key], expected_type):
+            raise ValueError(f"state_dict has no valid entry {key!r}")
     if check_norm(saved["p"]) != p:
         raise ValueError(f"the state is for p={saved['p']}, but this constraint has p={p}")
+    if ("reference_norms" in saved) != relative:
+        raise ValueError(
+            f"the state is for relative={not relative}, but this constraint has "
+            f"relative={relative}, so max_norm would give other caps"
+        )
+
+
+def _check_references(norms: Any, projected_names: Sequence[str]) -> None:
+    """A layer has no reference only if it was frozen or new when the state was saved."""
+    if not isinstance(norms, Mapping):
+        raise ValueError(f"reference_norms must be a mapping, got {type(norms).__name__}")
+    check_reference_norms(norms)
+    if missing := [name for name in projected_names if name not in norms]:
+        raise ValueError(f"the state's reference_norms lacks the layers {missing}")
+
+
+def load_states(
+    states: Sequence[LayerState],
+    selection: Selection,
+    p: Norm,
+    relative: bool,
+    saved: Mapping[str, Any],
+) -> None:
+    """Checks all of `saved`, its reference norms too, before it writes any layer's state."""
+    _check_options(saved, p, relative)
     keyed, layers = _key_states(states), saved["layers"]
     if saved["format"] == 1:
         layers = _migrate_layers(layers, keyed, selection)
@@ -92,6 +121,9 @@ def load_states(
                 raise ValueError(f"{name} of layer {key!r} must have shape {tuple(shape)}")
             if not layer[name].isfinite().all():
                 raise ValueError(f"{name} of layer {key!r} has values that are not finite")
+    if relative:
+        projected = [keyed[key].name for key, layer in layers.items() if layer["counts"][1]]
+        _check_references(saved["reference_norms"], projected)
     for key, layer in layers.items():  # In place, so that a captured CUDA graph sees the values.
         keyed[key].counts.copy_(layer["counts"])
         for name, value in (tracking := keyed[key].tracking).items():

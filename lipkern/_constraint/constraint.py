@@ -1,6 +1,5 @@
 """Lipschitz caps on a whole model."""
 
-import copy
 import functools
 import warnings
 from collections.abc import Mapping
@@ -11,7 +10,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .._backends.lanczos_config import TrackingOptions
-from .._core.geometry import Norm, check_norm
+from .._core.errors import check_flag
+from .._core.geometry import Norm, check_method, check_norm
 from .._distributed.fsdp import list_fsdp_modules, refuse_fsdp1, refuse_fsdp_copies, reshard_modules
 from .._distributed.ranks import HasRanks, Ranks
 from .._distributed.shards import has_dtensor
@@ -23,13 +23,15 @@ from .._plan.projection import AttachedProjection, Fusion, ProjectionPlan
 from .._projections.norms import compute_norms
 from .._utils.capture import refuse_capture
 from .._utils.compat import disable_dynamo, is_abstract
-from .attachment import Attachment, Attachments
-from .caps import Caps, MaxNorm, format_names
+from .attachment import Attachment, Attachments, list_parameters
+from .caps import Caps, MaxNorm
 from .checkpoint import load_states, save_states
+from .identity import MapIdentity, match_identities
 from .relative import ReferenceNorms
-from .report import format_report
+from .report import format_report, format_unknown_warning
 from .selection import CappedMap, Selection, select_layers
 from .state import InputSizes, create_states
+from .watcher import StartWatcher
 
 
 class Constraint(HasRanks):
@@ -46,8 +48,8 @@ class Constraint(HasRanks):
         method: "nearest" removes only what exceeds the cap: line by line, or with `p=2` singular
             value by singular value. "rescale" is `W ← W / max(1, ‖W‖ₚ / cap)`, from Gouk et al.,
             "Regularisation of Neural Networks by Enforcing Lipschitz Continuity".
-        relative: Each cap is `max_norm` times the layer's present norm. A layer whose norm is 0 is
-            left alone.
+        relative: Each cap is `max_norm` times the layer's norm at the start of training, so
+            weights may still be loaded. A layer whose norm is 0 is left alone.
         example_input: For `p=2`, an input from which the convolutions' input sizes are found. A
             tuple is passed as arguments and a mapping as keywords. It follows the model's device.
         iterations: For `p=2`, the applications of AᵀA before a layer is first tested or clipped,
@@ -66,9 +68,9 @@ class Constraint(HasRanks):
 
     # Assigning any other attribute raises, rather than having no effect.
     __slots__ = (
-        "__weakref__", "_attachments", "_caps", "_fsdp_modules", "_is_new_plan", "_method",
-        "_model", "_options", "_p", "_plan", "_ranks", "_references", "_sizes", "_states",
-        "_variance_check",
+        "__weakref__", "_attachments", "_caps", "_fsdp_modules", "_identities", "_is_new_plan",
+        "_method", "_model", "_options", "_p", "_plan", "_ranks", "_references", "_sizes",
+        "_states", "_variance_check", "_was_projected", "_watcher",
     )  # fmt: skip
     _caps: Caps
 
@@ -87,7 +89,7 @@ class Constraint(HasRanks):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-        self._model, self._p, self._method = model, check_norm(p), method
+        self._model, self._p, self._method = model, check_norm(p), check_method(method)
         self._options = TrackingOptions(iterations, tolerance).check()
         self.process_group = process_group
         self._sizes = InputSizes(example_input if p == 2 else None)
@@ -97,8 +99,14 @@ class Constraint(HasRanks):
         self._attachments = Attachments()
         self._fsdp_modules: list[nn.Module] = []
         self._variance_check = VarianceCheck()
-        self._references = ReferenceNorms() if relative else None
+        self._identities: list[MapIdentity] = []
+        self._references = ReferenceNorms() if check_flag("relative", relative) else None
+        # It exists until training starts, which makes the references final.
+        self._watcher = StartWatcher() if relative else None
+        self._was_projected = False
         self._set_caps(Caps(max_norm))
+        if self._watcher:
+            self._watcher.watch_steps(self._handle_step)
 
     @property
     def relative(self) -> bool:
@@ -145,7 +153,7 @@ class Constraint(HasRanks):
 
     def _get_cap(self, state: LayerState, caps: Caps | None = None) -> float:
         cap = (caps or self._caps).get_tightest(state.keys)
-        return cap * self._references.values.get(state.name, 1) if self._references else cap
+        return cap * self._references.values.get(state.identity, 1) if self._references else cap
 
     def _set_caps(self, caps: Caps) -> None:
         refuse_fsdp1(self._model.parameters())
@@ -162,17 +170,14 @@ class Constraint(HasRanks):
         if self._references:
             self._refresh()
         if selection.unknown and is_first:
-            warnings.warn(
-                "lipkern cannot cap these weights of unknown module types: "
-                f"{format_names(selection.unknown, 20)}. "
-                "Name them in max_norm, with a cap or None, or describe their modules with "
-                "lipkern.register_layer",
-                stacklevel=3,
-            )
+            warnings.warn(format_unknown_warning(selection.unknown), stacklevel=3)
 
     def _update_states(self, selection: Selection) -> None:
+        identities = match_identities(selection, self._identities)
         options = self._p, self._method, self._sizes
-        self._states = create_states(self._model, selection, *options, self._states)
+        self._states = create_states(self._model, selection, identities, *options, self._states)
+        if self._references:
+            self._references.update_identities(self._identities, self._states)
 
     def _refresh(self) -> Selection:
         """Finds the layers again, since the model may have changed."""
@@ -182,12 +187,59 @@ class Constraint(HasRanks):
         selection = select_layers(self._model, self._caps)
         self._update_states(selection)
         if references := self._references:
-            references.drop_replaced(self._states)
-            new = [state for state in self._list_active() if state.name not in references.values]
-            if name := next((s.name for s in new if is_abstract(s.get_parameter())), None):
-                raise ValueError(f"relative=True needs the weights, but {name!r} has no data")
-            references.add(self._compute_norms(new))
+            new = [x for x in self._list_active() if x.identity not in references.values]
+            if names := [state.name for state in new if is_abstract(state.get_parameter())]:
+                raise ValueError(f"relative=True needs the weights, but {names[0]!r} has no data")
+            self._measure_references(references, new)
+            references.needs_synchronization |= bool(new)
+        if self._watcher:
+            self._watcher.watch_loads([state.module for state in self._states], self._handle_load)
         return selection
+
+    def _measure_references(self, references: ReferenceNorms, states: list[LayerState]) -> None:
+        references.store(states, self._compute_norms(states))
+        if self._watcher:
+            references.record_weights(states)
+
+    def _measure_changed_weights(self, states: list[LayerState]) -> None:
+        assert self._references
+        states = [state for state in states if not is_abstract(state.get_parameter())]
+        if changed := self._references.list_changed(states):
+            self._measure_references(self._references, changed)
+            self._plan, self._was_projected = None, False
+
+    def _handle_load(self, module: nn.Module) -> None:
+        states = [state for state in self._states if state.module is module]
+        for state in states:  # The loaded values belong to this layer, whatever it held before.
+            state.identity.token = vars(state.get_parameter())
+        self._measure_changed_weights(states)
+
+    def _handle_step(self, optimizer: Any) -> None:
+        """Makes the present weights the reference, if `optimizer` is about to update the model."""
+        assert self._references
+        is_attached = any(each.includes(optimizer) for each in self._attachments.list_all())
+        if is_attached or set(self._model.parameters()).intersection(list_parameters(optimizer)):
+            self._refresh()
+            self._measure_changed_weights(self._states)
+            self._plan, self._references.needs_synchronization = None, True
+            # Before a load, torch.distributed.checkpoint steps with lr=0 to create the state.
+            groups = getattr(optimizer, "param_groups", ())
+            if not groups or any(group.get("lr") != 0 for group in groups):
+                self._close_watcher()
+
+    def _handle_early_projection(self) -> None:
+        """One projection may precede training. A second means a loop without a torch optimiser."""
+        assert self._references
+        if self._was_projected:
+            self._close_watcher()
+        else:
+            self._references.record_weights(self._list_active())
+            self._was_projected = True
+
+    def _close_watcher(self) -> None:
+        if self._watcher:
+            self._watcher.close()
+        self._watcher = None
 
     def _list_active(self) -> list[LayerState]:
         """The layers that are projected: those that are trainable and have a positive cap."""
@@ -197,10 +249,22 @@ class Constraint(HasRanks):
         refuse_fsdp_copies([s.get_parameter() for s in states], [s.name for s in states])
         return states
 
-    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+    def __getstate__(self) -> tuple[Any, ...]:
         names = set(Constraint.__slots__) - {"__weakref__"}
         slots = {name: getattr(self, name) for name in names} | {"_plan": None}
-        return getattr(self, "__dict__", None), slots
+        by_token = {id(vars(parameter)): parameter for parameter in self._model.parameters()}
+        parameters = {x: by_token[id(x.token)] for x in self._identities if id(x.token) in by_token}
+        return slots | getattr(self, "__dict__", {}), parameters
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        attributes, parameters = state
+        for name, value in attributes.items():
+            setattr(self, name, value)
+        for identity, parameter in parameters.items():
+            identity.token = vars(parameter)
+        if self._watcher:
+            self._watcher.watch_steps(self._handle_step)
+            self._watcher.watch_loads([], self._handle_load)
 
     def project(self) -> None:
         """Brings each weight within its cap."""
@@ -231,6 +295,8 @@ class Constraint(HasRanks):
             plan = self._get_valid_plan()
             if not (plan and plan.run_if_current(self._model, attachment, skip, self._options)):
                 self._create_plan(self._get_replicas()).run(attachment, skip, self._options)
+        if self._watcher:
+            self._handle_early_projection()
         # Before a step, further calls of attach and add_param_group may still follow.
         if self._is_new_plan and attachment:
             self._is_new_plan = False
@@ -242,7 +308,7 @@ class Constraint(HasRanks):
         self._plan = None
         is_exhaustive = self._refresh().has_unlisted_tensors
         if replicas and self._references and self._states:
-            self._references.synchronize(replicas, self._states[0].get_parameter().device)
+            self._references.synchronize(self._states, replicas)
         active = self._list_active()
         if replicas:
             layers = {state.name: state.get_layer() for state in active if state.spec.variance}
@@ -308,24 +374,23 @@ class Constraint(HasRanks):
         self._update_states(select_layers(self._model, self._caps))
         saved = save_states(self._states, self._p)
         if self._references:
-            saved["reference_norms"] = dict(self._references.values)
+            saved["reference_norms"] = self._references.save(self._states)
         return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes a `state_dict()` of a constraint with the same `p` on the same layers."""
+        """Takes the state of a constraint with the same `p` and `relative` on the same layers."""
         self._update_states(selection := select_layers(self._model, self._caps))
-        if self._references:
-            self._references.drop_replaced(self._states)
-        if references := copy.copy(self._references):
-            references.add(state_dict.get("reference_norms", {}))
-        load_states(self._states, selection, self._p, state_dict)
-        if references:
-            was_active = [self._get_cap(state) > 0 for state in self._states]
-            self._references = references
-            if was_active != [self._get_cap(state) > 0 for state in self._states]:
-                self._plan = None
-            elif self._plan:
-                self._plan.set_caps(self._get_cap)
+        load_states(self._states, selection, self._p, self.relative, state_dict)
+        if not (references := self._references):
+            return
+        was_positive = {identity: norm > 0 for identity, norm in references.values.items()}
+        references.load(state_dict["reference_norms"])
+        references.update_identities(self._identities, self._states)
+        self._close_watcher()
+        if was_positive != {identity: norm > 0 for identity, norm in references.values.items()}:
+            self._plan = None
+        elif self._plan:  # In place, so that a captured CUDA graph sees the values.
+            self._plan.set_caps(self._get_cap)
 
     @override
     def __str__(self) -> str:

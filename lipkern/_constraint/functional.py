@@ -1,12 +1,12 @@
 """Operator norms and projection, as functions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.geometry import Layer, Norm, check_norm
+from .._core.geometry import Layer, Norm, check_method, check_norm
 from .._distributed.fsdp import has_fsdp, refuse_fsdp1, refuse_fsdp_copies
 from .._distributed.ranks import is_active
 from .._layers.resolution import (
@@ -17,7 +17,7 @@ from .._layers.resolution import (
     resolve_layer,
 )
 from .._plan.functional import PLAN_CACHE, project_layers_, store_plan
-from .._projections.norms import compute_norms
+from .._projections.norms import apply_repeat_factors, compute_norms, list_repeat_factors
 from .._utils.compat import is_tracing
 from .caps import check_cap
 
@@ -35,7 +35,7 @@ def _resolve_layers(sources: list[LayerLike], input_sizes: Any, p: Norm) -> list
         return [resolve_layer(source, None, p) for source in sources]
     if len(sources) == 1 and _is_single_size(input_sizes):
         input_sizes = [input_sizes]
-    if isinstance(input_sizes, int) or len(input_sizes) != len(sources):
+    if not isinstance(input_sizes, Collection) or len(input_sizes) != len(sources):
         raise ValueError(
             f"input_sizes must have one entry for each of the {len(sources)} layers "
             f"(None for those that are not convolutions), got {input_sizes}"
@@ -44,7 +44,9 @@ def _resolve_layers(sources: list[LayerLike], input_sizes: Any, p: Norm) -> list
 
 
 def _is_single_size(sizes: Any) -> bool:
-    return isinstance(sizes, int) or (len(sizes) > 1 and isinstance(sizes[0], int))
+    return isinstance(sizes, int) or (
+        isinstance(sizes, Sequence) and len(sizes) > 1 and isinstance(sizes[0], int)
+    )
 
 
 def operator_norm(layer: LayerLike, p: Norm, *, input_size: InputSize = None) -> Tensor:
@@ -97,6 +99,7 @@ def project_(
 def _plan_and_project(layers: Any, max_norm: Any, options: Any, is_cacheable: bool) -> Tensor:
     p, method, input_sizes = options
     p, sources = check_norm(p), _list_sources(layers)
+    check_method(method)
     resolved = _resolve_layers(sources, input_sizes, p)
     refuse_fsdp1(layer.weight for layer in resolved)
     for i, source in enumerate(sources):
@@ -108,8 +111,11 @@ def _plan_and_project(layers: Any, max_norm: Any, options: Any, is_cacheable: bo
     if len(caps) != len(sources):
         raise ValueError(f"max_norm has {len(caps)} entries for {len(sources)} layers")
 
+    factors = list_repeat_factors(resolved, p)
+    caps = [cap / factor for cap, factor in zip(caps, factors, strict=True)]
     norms, projection = project_layers_(resolved, caps, p, method)
+    norms = apply_repeat_factors(norms, factors)
     norms = norms[0] if _is_single(layers) else norms
-    if is_cacheable and projection and all(map(has_plain_map, sources)):
+    if is_cacheable and projection and max(factors) == 1 and all(map(has_plain_map, sources)):
         store_plan(layers, options, projection, norms)
     return norms

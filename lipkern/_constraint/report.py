@@ -1,4 +1,4 @@
-"""`str(constraint)`."""
+"""`str(constraint)`, and the warning about the weights that are not capped."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,9 +9,26 @@ from .._layers.registry import join_names, list_specs
 from .._plan.layer_state import LayerState
 from .._utils.compat import get_children
 from .._utils.table import format_table
+from .caps import format_names
 from .selection import CappedMap, Selection
 
 _LORA_FACTOR = re.compile(r"lora_?(embedding_)?(a|b|up|down)\b", re.IGNORECASE)
+
+
+def format_unknown_warning(axis_counts: Mapping[str, int]) -> str:
+    text = "lipkern cannot cap these weights of unknown module types."
+    if matrices := [name for name, count in axis_counts.items() if count == 2]:
+        text += (
+            f" Matrices: {format_names(matrices, 20)}. Name them in max_norm, with a cap or None, "
+            "or describe their modules with lipkern.register_layer."
+        )
+    if others := [name for name, count in axis_counts.items() if count > 2]:
+        text += (
+            f" Weights of three or more axes: {format_names(others, 20)}. Map them to None in "
+            "max_norm to leave them uncapped, or describe a convolution kernel with "
+            "lipkern.register_layer."
+        )
+    return text
 
 
 def _get_note(capped: CappedMap) -> str:

@@ -15,7 +15,7 @@ from .._layers.registry import (
     join_names,
     list_specs,
 )
-from .._layers.resolution import create_computed_weight_error
+from .._layers.resolution import create_axes_error, create_computed_weight_error
 from .._utils.compat import get_children, get_parameters, unwrap_module
 from .caps import Caps, Key, KeyMatcher, Name, Tier, format_key
 from .ties import Ties
@@ -35,8 +35,8 @@ class Selection(NamedTuple):
     """Frozen layers too, since they may be unfrozen."""
     skipped: dict[str, tuple[nn.Module, str]]
     """Every other parameter that is not a bias, with the reason."""
-    unknown: list[str]
-    """The matrices of unknown module types that no key excludes."""
+    unknown: dict[str, int]
+    """The weights of unknown module types that no key excludes, with their numbers of axes."""
     tied: list[str]
     """The layers that only their tie to an embedding or a gain excludes."""
     has_unlisted_tensors: bool
@@ -104,6 +104,10 @@ def _get_skip_reason(candidate: _Candidate, key: Key) -> str:
         candidate.tier == Tier.OWNER and candidate.find_parameter() is None
     ):
         raise ValueError(f"layer {name!r} is still lazy: run a forward pass first")
+    if spec and (parameter := candidate.find_parameter()) is not None and spec.is_stack(parameter):
+        if parameter.requires_grad:
+            raise create_axes_error(names[-2][0], parameter)
+        return "frozen"
     if kind is None or candidate.tier == Tier.OWNER:
         return ""
     if spec is None:
@@ -159,11 +163,11 @@ def _is_listed_by_kind(capped: CappedMap) -> bool:
 
 def _explain_skipped(
     rest: list[tuple[_Candidate, Key | None, str]], capped: dict[object, CappedMap], caps: Caps
-) -> tuple[dict[str, tuple[nn.Module, str]], list[str]]:
+) -> tuple[dict[str, tuple[nn.Module, str]], dict[str, int]]:
     """Returns `Selection.skipped` and `Selection.unknown`."""
     ties = Ties((each.spec.get_parameter(each.module), each) for each in capped.values())
     skipped: dict[object, tuple[str, nn.Module, str]] = {}
-    unknown = []
+    unknown = {}
     for each, key, reason in rest:
         (module, spec, names), parameter = each, each.find_parameter()
         tied = capped.get(each.identity) or ties.find(parameter)
@@ -186,7 +190,8 @@ def _explain_skipped(
         elif not reason and each.tier == Tier.OWNER and parameter is not None:
             kind = get_kind(type(module))
             reason = kind.get_skip_reason(module) if kind else "unknown module type"
-            unknown += [name] * (kind is None and parameter.dim() >= 2)
+            if kind is None and parameter.dim() >= 2:
+                unknown[name] = parameter.dim()
         reason = reason or ("no key matches" if each.tier == Tier.DEFAULT else "no key names it")
         skipped.setdefault(each.identity, (name, module, reason))
     return {name: (module, reason) for name, module, reason in skipped.values()}, unknown

@@ -14,6 +14,7 @@ from .._layers.registry import list_specs
 from .._plan.layer_state import LayerState, get_local_layer
 from .._projections.base import select_projection
 from .._utils.example_input import map_tensors, move_example_input
+from .identity import MapIdentity
 from .selection import CappedMap, Selection
 
 
@@ -35,7 +36,11 @@ class InputSizes:
         if self._signature is not None:  # The model may have been cast since the first pass.
             dtype = next(convolutions[0][0].parameters()).dtype
             example = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, example)
-        self._geometries = infer_input_sizes(model, example, convolutions)
+        try:
+            self._geometries = infer_input_sizes(model, example, convolutions)
+        except Exception as error:
+            error.add_note("The model raised this when lipkern called it with example_input")
+            raise
         self._signature = signature
         reshard_modules(list_fsdp_modules(model))
 
@@ -56,6 +61,7 @@ class InputSizes:
 def create_states(
     model: nn.Module,
     selection: Selection,
+    identities: Sequence[MapIdentity],
     p: Norm,
     method: str,
     sizes: InputSizes,
@@ -69,19 +75,23 @@ def create_states(
     ]
     if any(needs_size):
         sizes.update(model, selection)
-    known = {(state.module, state.spec): state for state in previous}
+    known = {(state.identity, state.spec.geometry): state for state in previous}
     states = []
-    for each, projection, is_sized in zip(selection.capped, projections, needs_size, strict=True):
+    for each, identity, projection, is_sized in zip(
+        selection.capped, identities, projections, needs_size, strict=True
+    ):
         for geometry in sizes.list_geometries(each) if is_sized else [each.spec.geometry]:
             spec = each.spec._replace(geometry=geometry).simplify(p)
             tracking = projection.create_state(get_local_layer(each.module, spec))
-            if old := known.get((each.module, spec)):
+            if old := known.get((identity, geometry)):
                 records = old.counts, old.norm, old.cap
                 if list_shapes(old.tracking) == list_shapes(tracking):
                     tracking = old.tracking
             else:
                 records = _create_records()
-            states.append(LayerState(each.name, each.module, spec, each.keys, tracking, *records))
+            states.append(
+                LayerState(identity, each.name, each.module, spec, each.keys, tracking, *records)
+            )
     return states
 
 

@@ -1,7 +1,21 @@
-"""Errors about one layer of a batch, which carry its index."""
+"""Checks of arguments, and errors about one layer of a batch, which carry its index."""
 
+import operator
 from collections.abc import Sequence
-from typing import override
+from typing import Any, override
+
+
+def is_integer(value: Any, minimum: int) -> bool:
+    try:
+        return not isinstance(value, bool) and operator.index(value) >= minimum
+    except TypeError:
+        return False
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 class LayerError(Exception):

@@ -121,8 +121,13 @@ def is_spectral(geometry: Geometry, p: Norm) -> bool:
     return p == 2 and geometry.kind != DIAGONAL
 
 
+def _is_induced_norm(p: Any) -> bool:
+    is_scalar = isinstance(p, (int, float)) or getattr(p, "ndim", None) == 0
+    return is_scalar and not isinstance(p, bool) and p in (1, 2, math.inf)
+
+
 def check_p(p: Any) -> float:
-    if isinstance(p, (bool, tuple, list)) or p not in (1, 2, math.inf):
+    if not _is_induced_norm(p):
         raise ValueError(f"p must be 1, 2 or math.inf, got {p!r}")
     return float(p)
 
@@ -130,9 +135,15 @@ def check_p(p: Any) -> float:
 def check_norm(p: Any) -> Norm:
     if isinstance(p, (tuple, list)) and tuple(p) == TWO_TO_INF:
         return TWO_TO_INF
-    if isinstance(p, (bool, tuple, list)) or p not in (1, 2, math.inf):
+    if not _is_induced_norm(p):
         raise ValueError(f"p must be 1, 2 or math.inf, or (2, math.inf), got {p!r}")
     return float(p)
+
+
+def check_method(method: Any) -> str:
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f"method must be {' or '.join(map(repr, METHODS))}, got {method!r}")
+    return method
 
 
 def format_norm(p: Norm) -> str:

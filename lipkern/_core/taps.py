@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from .geometry import Axis, Geometry
+from .geometry import TWO_TO_INF, Axis, Geometry, Norm
 
 type Table = NDArray[np.int64]
 
@@ -48,6 +48,39 @@ def get_tap_patterns(geometry: Geometry, weight_shape: Sequence[int]) -> Table |
     if counts.shape == (1, math.prod(weight_shape[2:])) and (counts == 1).all():
         return None
     return np.stack([taps, counts], axis=-1)
+
+
+def compute_repeat_factor(geometry: Geometry, weight_shape: Sequence[int], p: Norm) -> float:
+    """The factor from the largest norm of a line of weights to a bound on the layer's norm.
+
+    Taps of one output that read the same pixel add their weights. If up to m do so, that raises
+    the line's l2 norm by up to sqrt(m). An absolute sum cannot grow, so only (2, inf) has a factor.
+    """
+    if p != TWO_TO_INF or geometry.padding_mode == "zeros":
+        return 1.0
+    count = 1
+    for i, axis in enumerate(geometry.get_axes(weight_shape)):
+        size = geometry.input_size[i] if geometry.input_size else None
+        count *= _count_coincident_taps(axis, size) if _repeats_pixels(axis) else 1
+    return math.sqrt(count)
+
+
+def _count_coincident_taps(axis: Axis, size: int | None) -> int:
+    """A bound on how many taps of one output read one pixel, at `size` or else at every size."""
+    smallest = size or axis.smallest_input
+    if axis.mode == "replicate":
+        edge_reads = max(axis.before, axis.after) // axis.dilation + 1
+        return axis.taps if smallest == 1 else min(axis.taps, edge_reads)
+    if axis.mode == "circular":  # The padded input has at most three copies of each pixel.
+        return 1 + max(
+            sum(offset < axis.extent and offset % axis.dilation == 0 for offset in (n, 2 * n))
+            for n in range(smallest, (size or max(smallest, axis.extent)) + 1)
+        )
+    # Pixel x is also read at -x and at 2 (n - 1) - x. These differ by even numbers, and all three
+    # are distinct only if n is at least 3.
+    spans_both_reflections = axis.extent > 2 * (max(smallest, 3) - 1)
+    same_parity_taps = (axis.taps + 1) // 2 if axis.dilation % 2 else axis.taps
+    return min(same_parity_taps, 3 if spans_both_reflections else 2)
 
 
 def combine_tables(combine: np.ufunc, a: Table, b: Table) -> Table:

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, KeysView, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._core.geometry import DIAGONAL, Geometry
+from .._core.errors import check_flag, is_integer
+from .._core.geometry import DIAGONAL, PADDING_MODES, Geometry
 from .._utils.compat import get_parameters
 from .convolution import create_conv_geometry
 from .registry import LayerKind, WeightSpec, register_kind, split_rows
@@ -39,10 +40,47 @@ class Weight:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TypeError(f"a Weight's name must be a str, got {type(self.name).__name__}")
-        if isinstance(self.blocks, (str, int)) or len(set(self.blocks)) != len(self.blocks):
-            raise ValueError(f"blocks must be distinct labels, got {self.blocks!r}")
-        if unknown := sorted(set(self.convolution or ()).difference(_CONVOLUTION_OPTIONS)):
-            raise ValueError(f"convolution takes {_CONVOLUTION_OPTIONS}, got {unknown}")
+        check_flag("transposed", self.transposed)
+        _check_blocks(self.blocks)
+        if self.convolution is not None:
+            _check_convolution(self.convolution, self.transposed)
+            if self.blocks:
+                raise ValueError(
+                    "blocks need a matrix, so they cannot be combined with convolution"
+                )
+
+
+def _check_blocks(blocks: Any) -> None:
+    is_ordered = isinstance(blocks, (Sequence, Mapping, KeysView)) and not isinstance(blocks, str)
+    has_labels = is_ordered and all(isinstance(label, str) and label for label in blocks)
+    if not has_labels or len(set(blocks)) != len(blocks):
+        raise ValueError(
+            "blocks must be a sequence of distinct labels (non-empty strings), or a mapping from "
+            f"labels to sizes, got {blocks!r}"
+        )
+    if isinstance(blocks, Mapping) and not all(is_integer(n, minimum=1) for n in blocks.values()):
+        raise ValueError(f"the sizes in blocks must be positive integers, got {blocks!r}")
+
+
+def _check_convolution(options: Any, transposed: bool) -> None:
+    if not isinstance(options, Mapping):
+        raise TypeError(f"convolution must be a mapping of options or None, got {options!r}")
+    for name, value in options.items():
+        if name not in _CONVOLUTION_OPTIONS:
+            raise ValueError(f"convolution takes {_CONVOLUTION_OPTIONS}, got {name!r}")
+        if name == "padding_mode":  # As in torch, a transposed convolution has only zeros.
+            modes = PADDING_MODES[:1] if transposed else PADDING_MODES
+            is_valid, expected = value in modes, f"one of {modes}"
+        elif name == "padding" and isinstance(value, str):
+            is_valid, expected = value in ("same", "valid"), "integers, 'same' or 'valid'"
+        else:
+            minimum = 0 if name.endswith("padding") else 1
+            values = value if isinstance(value, (tuple, list)) and name != "groups" else [value]
+            is_valid = bool(values) and all(is_integer(n, minimum) for n in values)
+            expected = f"an integer of at least {minimum}"
+            expected += "" if name == "groups" else ", or one for each axis"
+        if not is_valid:
+            raise ValueError(f"convolution[{name!r}] must be {expected}, got {value!r}")
 
 
 type Weights = Sequence[str | Weight] | str | Weight
@@ -74,6 +112,8 @@ def register_layer(
 
 def _list_weights(weights: Weights) -> list[Weight]:
     given: Any = weights if isinstance(weights, (list, tuple)) else [weights]
+    if not all(isinstance(x, (str, Weight)) for x in given):
+        raise TypeError(f"weights must be parameter names or Weights, got {weights!r}")
     listed = [x if isinstance(x, Weight) else Weight(x) for x in given]
     if len({weight.name for weight in listed}) != len(listed):
         raise ValueError(f"weights names a parameter twice: {[x.name for x in listed]}")
@@ -100,7 +140,10 @@ def _list_specs(given: Weights | Callable[[Any], Weights], module: Any) -> list[
 
 
 def _create_spec(weight: Weight, parameter: Tensor, owner: str) -> WeightSpec:
-    if weight.convolution is not None and 3 <= parameter.dim() <= 5 and not weight.blocks:
+    if weight.convolution is not None and 3 <= parameter.dim() <= 5:
+        rank, values = parameter.dim() - 2, weight.convolution.values()
+        if any(isinstance(x, (tuple, list)) and len(x) not in (1, rank) for x in values):
+            raise ValueError(f"{owner} has {rank} spatial axes, which does not fit {weight}")
         options = {**weight.convolution, "transposed": weight.transposed}
         return WeightSpec(weight.name, create_conv_geometry(parameter.shape[2:], **options))
     is_gain = parameter.dim() < 2 and not (weight.blocks or weight.transposed)
@@ -125,8 +168,7 @@ def _count_block_rows(weight: Weight, parameter: Tensor, owner: str) -> dict[str
 
 
 def create_parameter_spec(name: str, parameter: Tensor) -> WeightSpec:
-    """A vector is a diagonal map. More axes are the matrix `parameter.flatten(1)`."""
+    """A scalar or a vector is a diagonal map, and any other parameter must be a matrix."""
     if parameter.dim() < 2:
         return WeightSpec(name, Geometry(DIAGONAL), flattened=parameter.dim() == 0, label=name)
-    note = "as the matrix flatten(1)" if parameter.dim() > 2 else ""
-    return WeightSpec(name, flattened=parameter.dim() > 2, label=name, note=note)
+    return WeightSpec(name, label=name)

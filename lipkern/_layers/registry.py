@@ -23,7 +23,7 @@ class WeightSpec(NamedTuple):
     transposed: bool = False
     """Whether the parameter is stored as `(in, out)`."""
     flattened: bool = False
-    """Whether a diagonal map's axes are merged, or those of a dense map after its first."""
+    """Whether a diagonal map's axes are merged."""
     variance: str | None = None
     """The name of a diagonal map's running variance. Without one, the weight is the gain."""
     label: str = ""
@@ -39,13 +39,17 @@ class WeightSpec(NamedTuple):
         """A matrix has the singular values of its transpose, so l2 takes it as it is stored."""
         return self._replace(transposed=False) if p == 2 and self.rows is None else self
 
+    def is_stack(self, parameter: Tensor) -> bool:
+        """Whether this map is a matrix, but `parameter` has further axes, of unknown meaning."""
+        return self.geometry.kind == DENSE and parameter.dim() > 2
+
     def get_parameter(self, module: nn.Module) -> Tensor:
         return _get_tensor(module, self.name)
 
     def view_weight(self, parameter: Tensor) -> Tensor:
         weight = parameter
         if self.flattened:
-            weight = _flatten_axes(weight, 0 if self.geometry.kind == DIAGONAL else 1)
+            weight = _flatten_axes(weight)
         if self.transposed:
             weight = weight.T
         return weight if self.rows is None else weight[slice(*self.rows)]
@@ -69,15 +73,14 @@ def _get_tensor(module: nn.Module, name: str) -> Tensor:
     return parameters[name] if name in parameters else getattr(module, name)
 
 
-def _flatten_axes(weight: Tensor, first: int) -> Tensor:
-    """A view, with the merged axes in memory order: no norm depends on the order of columns."""
-    merged = [axis for axis in get_memory_order(weight) if axis >= first]
+def _flatten_axes(weight: Tensor) -> Tensor:
+    """A view in memory order, since no norm depends on the order of a diagonal's elements."""
     try:
-        return weight.permute([*range(first), *merged]).view(*weight.shape[:first], -1)
+        return weight.permute(get_memory_order(weight)).view(-1)
     except RuntimeError:
         raise ValueError(
             f"a parameter of shape {tuple(weight.shape)} with strides {weight.stride()} cannot be "
-            "viewed as a matrix: make it contiguous"
+            "viewed as a vector: make it contiguous"
         ) from None
 
 

@@ -1,13 +1,14 @@
 """Turns the functional API's layers, modules or bare weights, into linear maps."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._core.errors import LayerValueError
+from .._core.errors import LayerValueError, is_integer
 from .._core.geometry import DENSE, DIAGONAL, Geometry, Layer, Norm
 from .._utils.compat import get_base
 from .convolution import create_conv_geometry
@@ -26,7 +27,10 @@ def resolve_layer(source: LayerLike, input_size: InputSize = None, p: Norm = 1) 
     if isinstance(source, Tensor):
         layer = Layer(source, _get_bare_geometry(source))
     else:
-        layer = _get_spec(source).simplify(p).get_layer(source)
+        spec = _get_spec(source)
+        if spec.is_stack(parameter := spec.get_parameter(source)):
+            raise create_axes_error(f"{type(source).__name__}.{spec.name}", parameter)
+        layer = spec.simplify(p).get_layer(source, parameter)
     if input_size is None or not layer.geometry.is_conv:
         return layer
     size = _check_size(input_size, len(layer.geometry.stride))
@@ -59,14 +63,13 @@ def _get_bare_geometry(weight: Tensor) -> Geometry:
 
 
 def _check_size(input_size: Sequence[int] | int, rank: int) -> tuple[int, ...]:
-    sizes = (input_size,) * rank if isinstance(input_size, int) else input_size
-    size = tuple([operator.index(n) for n in sizes])
-    if len(size) != rank or min(size) < 1:
+    sizes: Any = tuple(input_size) if isinstance(input_size, Iterable) else (input_size,) * rank
+    if len(sizes) != rank or not all(is_integer(n, minimum=1) for n in sizes):
         raise ValueError(
             f"input_size must be the {rank} positive spatial size(s) of the convolution's input, "
-            f"without batch and channels, got {input_size}"
+            f"without batch and channels, got {input_size!r}"
         )
-    return size
+    return tuple([operator.index(n) for n in sizes])
 
 
 def require_stored_weight(source: LayerLike, index: int) -> None:
@@ -93,6 +96,16 @@ def create_computed_weight_error(
         label,
         "is computed from other tensors (by a parametrisation, weight_norm, pruning or a copy), "
         f"so a projection of it would be lost. {remedy}",
+    )
+
+
+def create_axes_error(name: str, parameter: Tensor) -> ValueError:
+    return ValueError(
+        f"the parameter {name!r} has shape {tuple(parameter.shape)}, and lipkern does not know "
+        "which of these axes are inputs, outputs or a stack of maps. Describe a convolution kernel "
+        "with lipkern.register_layer and Weight(name, convolution={...}). For a stack of (out, in) "
+        "matrices, such as experts, map its name to None in max_norm and call "
+        "lipkern.project_(list(parameter), max_norm, p) after each step"
     )
 
 

@@ -17,6 +17,8 @@ from .._projections.base import TrackingState
 class LayerState:
     """A capped linear map, at one of its input sizes."""
 
+    identity: Any
+    """Stays the same object when the map is renamed or moved. Its input sizes share it."""
     name: str
     module: nn.Module
     spec: WeightSpec

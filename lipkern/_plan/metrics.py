@@ -37,6 +37,15 @@ class Records(NamedTuple):
     caps: Tensor
     hit_counts: Tensor
     step_counts: Tensor
+    factors: Tensor | None
+    """What `norms` and `caps` are multiplied by to give the layers' values, if not all are 1."""
+
+    def read_columns(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Copies of the layers' norms, caps and hit rates."""
+        hit_rates = self.hit_counts / self.step_counts
+        if self.factors is None:
+            return self.norms.clone(), self.caps.clone(), hit_rates
+        return self.norms * self.factors, self.caps * self.factors, hit_rates
 
 
 class MetricsReader:
@@ -48,14 +57,11 @@ class MetricsReader:
 
     def read(self) -> Metrics:
         if self._is_in_order:
-            _, norms, caps, hit_counts, step_counts = self._records[0]
-            return Metrics(self._names, norms.clone(), caps.clone(), hit_counts / step_counts)
+            return Metrics(self._names, *self._records[0].read_columns())
         if not self._records:
             return Metrics((), *torch.empty(3, 0))
         like = self._records[0].norms
-        parts = [
-            torch.stack([x.norms, x.caps, x.hit_counts / x.step_counts]) for x in self._records
-        ]
+        parts = [torch.stack(records.read_columns()) for records in self._records]
         table = torch.cat([part.to(like) for part in parts], dim=1)
         index = upload_indices(self._targets, like.device).expand(3, -1)
         merged = like.new_zeros(3, len(self._names)).scatter_reduce_(1, index, table, "amax")

@@ -1,5 +1,6 @@
 """What a constraint prepares once, and runs at every step until its model changes."""
 
+import operator
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from .._backends.spectral import select_items
 from .._core.errors import LayerError
 from .._core.geometry import Norm
 from .._core.layout import get_compute_dtype, get_widest_dtype
+from .._core.taps import compute_repeat_factor
 from .._distributed.ranks import Ranks
 from .._distributed.shards import has_dtensor
 from .._layers.registry import KINDS
@@ -63,6 +65,11 @@ class _Batch:
         self.tracking = [state.tracking for state in states]
         self.variances = projection.variances
         self.has_statistics = any(state.spec.variance for state in states)
+        self.factors = [
+            compute_repeat_factor(geometry, weight.shape, projection.p)
+            for geometry, weight in zip(projection.geometries, projection.weights, strict=True)
+        ]
+        """`caps` and `norms` are those of the lines of weights: the layers' divided by these."""
         device = projection.weights[0].device
         self.counts = stack_field(states, "counts", device, torch.int64)
         self.norms = stack_field(states, "norm", device, get_widest_dtype(device))
@@ -81,7 +88,9 @@ class _Batch:
         return LineArguments(plan.native, weights, extras, self.caps, self.norms, self.counts)
 
     def get_records(self) -> Records:
-        return Records(self.names, self.norms, self.caps.tensor, *self.counts.unbind(1))
+        factors = self.norms.new_tensor(self.factors) if max(self.factors) > 1 else None
+        hit_counts, step_counts = self.counts.unbind(1)
+        return Records(self.names, self.norms, self.caps.tensor, hit_counts, step_counts, factors)
 
 
 class _Schedule(NamedTuple):
@@ -170,7 +179,8 @@ class ProjectionPlan:
 
     def set_caps(self, get_cap: Callable[[LayerState], float]) -> None:
         for batch in self._batches:
-            if (caps := list(map(get_cap, batch.states))) != batch.caps:
+            caps = list(map(operator.truediv, map(get_cap, batch.states), batch.factors))
+            if caps != batch.caps:
                 batch.caps.assign(caps)
 
     def get_fusion(self, model: nn.Module, owner: Hashable) -> Fusion | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._backends import scale
 from .._backends.lanczos_config import TrackingOptions
 from .._backends.lines import LinePlan
-from .._core.geometry import METHODS, Geometry, Layer, Norm
+from .._core.geometry import Geometry, Layer, Norm
 from .._distributed.ops import select_ops
 from .._distributed.shards import get_local
 from .._utils.compat import is_abstract, is_wrapper
@@ -89,7 +89,7 @@ def select_projection(geometry: Geometry, p: Norm, method: str) -> type[Projecti
     for projection in PROJECTIONS:
         if projection.accepts(geometry, p, method):
             return projection
-    raise ValueError(f"method must be {' or '.join(map(repr, METHODS))}, got {method!r}")
+    raise ValueError(f"no projection takes a {geometry.kind} layer with p={p}, method={method!r}")
 
 
 def create_batches(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core.errors import LayerError
 from .._core.geometry import Layer, Norm, is_spectral
+from .._core.taps import compute_repeat_factor
 from .._utils.compat import has_tangent
 from .base import create_batches
 
@@ -28,7 +29,18 @@ def compute_norms(layers: Sequence[Layer], p: Norm) -> Tensor:
             error.relabel(indices)
             raise
         results.append((indices, norms))
-    return merge_norms(results)
+    return apply_repeat_factors(merge_norms(results), list_repeat_factors(layers, p))
+
+
+def list_repeat_factors(layers: Sequence[Layer], p: Norm) -> list[float]:
+    """What each layer's cap is divided by for a `Projection`, and its result multiplied by."""
+    return [compute_repeat_factor(layer.geometry, layer.weight.shape, p) for layer in layers]
+
+
+def apply_repeat_factors(norms: Tensor, factors: list[float]) -> Tensor:
+    if all(factor == 1 for factor in factors):
+        return norms
+    return torch.stack([norms[i] * factor for i, factor in enumerate(factors)])
 
 
 def merge_norms(results: list[tuple[list[int], Tensor]]) -> Tensor:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import pickle
 import re
 import weakref
 from unittest import mock
@@ -114,6 +115,13 @@ def test_frozen_layers_and_groups_added_before_the_step_get_no_warning():
         optimizer.step()
 
 
+def test_a_parameter_outside_the_model_does_not_suppress_the_warning():
+    model = create_model()
+    Constraint(model[:2], 1.0, INF).attach(optimizer := SGD(model[1:].parameters()))
+    with pytest.warns(UserWarning, match="layers '0',"):
+        optimizer.step()
+
+
 def test_tied_and_packed_parameters_belong_to_the_optimizer_that_writes_their_memory():
     model = create_model().append(nn.GRUCell(4, 4))
     model[1].weight, model[2].weight.data = model[0].weight, model[0].weight.data
@@ -174,6 +182,7 @@ def test_one_handle_detaches_all_and_a_bad_argument_attaches_none():
     constraint = Constraint(model, 1.0, INF)
     with constraint.attach(*optimizers) as handle:
         assert isinstance(handle, RemovableHandle)
+        pickle.loads(pickle.dumps(handle)).remove()
     for arguments in [(), (optimizers,), (*optimizers, None)]:
         with pytest.raises(TypeError, match="optimizer"):
             constraint.attach(*arguments)

@@ -170,6 +170,24 @@ def test_blocks_transposes_and_gains_on_shards_follow_one_process(world, p, meth
 
 
 @parametrize_world(TWO)
+def test_relative_caps_from_before_sharding_with_a_load_and_two_optimizers(world):
+    convolution = nn.Conv1d(2, 3, 3, padding=1, padding_mode="reflect")
+    model = randomize_parameters(nn.Sequential(convolution, nn.GRUCell(3, 2), nn.Linear(3, 5)))
+    constraint = lipkern.Constraint(model, 0.5, (2, INF), relative=True)
+    expected = {name: norm / 2 for name, norm in constraint.norms().items()}
+    constraint.project()
+    fully_shard(model, mesh=world.mesh)
+    model[2].load_state_dict({name: 8 * x for name, x in model[2].state_dict().items()})
+    expected["2"] *= 4
+    optimizers = [LangevinSGD(part.parameters(), sigma=0) for part in (model[:1], model[1:])]
+    constraint.attach(*optimizers)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert constraint.norms() == pytest.approx(expected, rel=1e-5)
+    assert {int(x["counts"][1]) for x in constraint.state_dict()["layers"].values()} == {2}
+
+
+@parametrize_world(TWO)
 @pytest.mark.parametrize("reshards", [False, True])
 def test_spectral_norm_on_shards_follows_one_process(world, reshards):
     torch.manual_seed(0)

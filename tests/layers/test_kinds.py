@@ -252,16 +252,14 @@ def test_bad_descriptions_are_refused_at_once():
 
 
 @every_norm
-@pytest.mark.parametrize("shape", [(), (7,), (4, 7), (4, 3, 2, 2)])
+@pytest.mark.parametrize("shape", [(), (7,), (4, 7)])
 def test_any_parameter_by_name(device, shape, p):
     def measure(module):
         own = module.own
-        return {"own": own.flatten(1) if own.dim() > 1 else own.flatten().diag()}
+        return {"own": own if own.dim() > 1 else own.flatten().diag()}
 
     module = nn.Module()
     module.own = nn.Parameter(randn(*shape, device=device).abs() + 1)
-    if len(shape) == 4:
-        module.to(memory_format=torch.channels_last)
     assert_projects_exactly(module, measure, p, "nearest", {"own": 0.8})
 
 
