@@ -40,6 +40,7 @@ class Study:
             help="runs found here are not repeated, and new ones are added (default: %(default)s)",
         )
         add("--plot", type=Path, default=Path("build", f"{name}.png"), help="default: %(default)s")
+        self._parser = parser
         self.args = args = parser.parse_args()
         if args.seeds < 2:
             parser.error(f"a standard deviation needs --seeds of 2 or more, got {args.seeds}")
@@ -48,7 +49,6 @@ class Study:
                 parser.error(f"--{option} must be positive, got {value}")
         try:
             self._runs = read_runs(args.results)
-            load_splits(args.data)
         except (OSError, ValueError) as error:
             parser.error(str(error))
 
@@ -65,6 +65,10 @@ class Study:
     def run_once(self, setup: Setup, seed: int) -> Result:
         """Returns the stored result, after training and storing it if there is none."""
         if (setup, seed) not in self._runs:
+            try:
+                load_splits(setup.data)
+            except (OSError, ValueError) as error:
+                self._parser.error(str(error))
             result = self._runs[setup, seed] = run_training(setup, seed)
             self.args.results.parent.mkdir(parents=True, exist_ok=True)
             with self.args.results.open("a") as file:

@@ -45,7 +45,7 @@ def test_tuning_never_sees_the_test_set(script, monkeypatch, tmp_path, capsys):
     assert [r["steps"] for r in records if r["phase"] == "test"] == [3] * len(script.BASELINES)
     assert len({record["parameters"] for record in records}) == 1
     assert "| monotonicnetworks " in capsys.readouterr().out
-    assert plot.read_bytes().initial_trialswith(b"\x89PNG")
+    assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_tuning_approaches_an_optimum_without_repeating_a_trial(script):

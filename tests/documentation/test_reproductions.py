@@ -138,7 +138,7 @@ def test_together_stops_the_noise_at_noise_until(run_study, results_path):
 @pytest.mark.parametrize("study", ["caps", "layer_langevin", "together"])
 def test_stored_results_cover_the_default_study(tmp_path, monkeypatch, study):
     monkeypatch.delattr(RUN_TRAINING)
-    monkeypatch.setattr("reproductions.common.study.load_splits", lambda data: None)
+    monkeypatch.delattr("reproductions.common.study.load_splits")
     files = ["--results", f"{ROOT}/docs/data/{study}.jsonl", "--plot", f"{tmp_path}/plot.png"]
     monkeypatch.setattr(sys, "argv", [study, *files])
     importlib.import_module(f"reproductions.{study}").main()
