@@ -54,7 +54,7 @@ def main() -> None:
     if args.search_steps is not None and args.search_steps < 0:
         parser.error("--search-steps must not be negative")
     torch.set_num_threads(1)
-    certify(nn.Tanh(), torch.zeros(1), 2)  # keeps torch.export's lazy imports out of the timings
+    certify(nn.Tanh(), torch.zeros(1), 2)  # This keeps lazy imports out of the timings.
     print("| Network | p | CPU seconds | Lower | Upper | Layers' upper ÷ lower: median | Largest |")
     print("| --- " * 7 + "|")
     for name, p in itertools.product(args.networks or ARCHITECTURES, (1, 2, math.inf)):

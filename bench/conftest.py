@@ -12,9 +12,9 @@ from measurement import Timer
 from pytest_benchmark.fixture import BenchmarkFixture
 from recording import JsonWriter, Recorder
 
-# Most important first, for a run that is interrupted. Any other test follows these. `test_step`
-# measures the rows of `test_noise` and `test_projection` to choose its baselines, so those two
-# take no further time.
+# The most important tests run first, in case a run is interrupted. Any other test follows these.
+# `test_step` measures the rows of `test_noise` and `test_projection` to choose its baselines, so
+# those two take no further time.
 TEST_ORDER = (
     "test_step", "test_noise", "test_projection", "test_l2", "test_clipping", "test_sampler",
     "test_spectral_norm", "test_group_sort", "test_unit_projection", "test_training",

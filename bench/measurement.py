@@ -17,14 +17,14 @@ from lipkern._bench.timing import Call, sample_calls, time_round
 class Measurement:
     mode: str
     samples: dict[str, list[float]] = field(default_factory=dict)
-    """The seconds of each implementation's rounds."""
+    """This maps each implementation to the seconds of its rounds."""
     omitted: dict[str, str] = field(default_factory=dict)
-    """The reason for each implementation that has no samples."""
+    """This maps each implementation without samples to the reason."""
     errors: list[Exception] = field(default_factory=list)
     """They fail the test, after the remaining samples are recorded."""
 
     def rank_baselines(self) -> list[str]:
-        """The fastest first."""
+        """Returns the baselines' names, the fastest first."""
         names = filter(is_baseline, self.samples)
         return sorted(names, key=lambda name: statistics.median(self.samples[name]))
 
@@ -56,7 +56,7 @@ class Timer:
         time_factor: float = 1,
         use_graphs: bool = True,
     ) -> list[Measurement]:
-        """One result for each mode. Each call runs for `time_factor` times `max_time`."""
+        """Returns one result for each mode. A call runs for `time_factor` times `max_time`."""
         rows = [self._sample(Measurement(EAGER), calls, setup, time_factor)]
         if use_graphs and self.device.type == "cuda":
             row = Measurement(GRAPH)

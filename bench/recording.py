@@ -17,7 +17,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from pytest_benchmark.stats import Metadata
 from results import EAGER, SYNCHRONIZES
 
-# Those that pytest-benchmark's tables show by default.
+# pytest-benchmark's tables show these by default.
 STATISTICS = ("min", "max", "mean", "stddev", "median", "iqr", "ops")
 COUNTS = ("outliers", "rounds", "iterations")
 
@@ -67,7 +67,7 @@ class Recorder:
         fixture._mode = "lipkern"  # Otherwise it warns that the fixture was not used.
 
     def check_library(self, name: str) -> bool:
-        """Whether a baseline's package is installed. If not, the test's rows say so."""
+        """Returns whether a baseline's package is installed. If not, the test's rows say so."""
         if not importlib.util.find_spec(name):
             self.missing_libraries[name] = "not installed"
         return name not in self.missing_libraries

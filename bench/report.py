@@ -29,7 +29,7 @@ from results import (
 
 REGION = re.compile(r"<!-- table:(\S+) -->.*?<!-- /table -->", re.DOTALL)
 NORM_LABELS = {"l1": "ℓ1", "l2": "ℓ2", "linf": "ℓ∞", "2toinf": "2→∞", "": ""}
-SLOWEST_CELL_COUNT = 5
+SLOWEST_CASE_COUNT = 5
 
 type Cells = dict[str, str]
 
@@ -74,7 +74,7 @@ def format_comparison(row: Row) -> Cells:
 
 
 def format_variants(row: Row) -> Cells:
-    """For two of lipkern's calls. The ratio is the second's time over the first's."""
+    """Compares two of lipkern's calls. The ratio is the second's time over the first's."""
     first, second = row.timings
     cells = {f"{x.partition('/')[2]}, µs": format_timing(row, x) for x in row.timings}
     return cells | {"Ratio": f"{get_ratio(row, second, first):.2f}×"}
@@ -119,7 +119,7 @@ def format_case(case: dict[str, Any]) -> Cells:
 
 
 def format_rows(rows: list[Row]) -> str:
-    """One line for each case. With CUDA graphs, each cell has one entry for each mode."""
+    """Formats one line for each case. With CUDA graphs, each cell has one entry for each mode."""
     format_cells = CELL_FORMATTERS.get(rows[0].table, format_comparison)
     has_graphs, cases = any(row.mode == GRAPH for row in rows), defaultdict(list)
     for row in sort_rows(rows):
@@ -133,7 +133,7 @@ def format_rows(rows: list[Row]) -> str:
     )
 
 
-def get_cell_kind(case: dict[str, Any]) -> str:
+def get_case_kind(case: dict[str, Any]) -> str:
     if not case["optimizer"]:
         return "ℓ2 projection" if case["norm"] == "l2" else "Projection"
     return "Capped step" if case["norm"] else "Noisy step" if case["noise"] else "Noiseless step"
@@ -142,7 +142,7 @@ def get_cell_kind(case: dict[str, Any]) -> str:
 def format_sample(rows: list[Row]) -> str:
     speedups = defaultdict(list)
     for row in rows:
-        speedups[get_cell_kind(row.case)].append(get_speedup(row))
+        speedups[get_case_kind(row.case)].append(get_speedup(row))
     summaries = {"Lowest speed-up": min, "Median": statistics.median, "Highest": max}
     summary = [
         {"Kind": kind, "Cells": str(len(values))}
@@ -150,7 +150,7 @@ def format_sample(rows: list[Row]) -> str:
         for kind, values in speedups.items()
     ]
     slowest = []
-    for row in sorted(rows, key=get_speedup)[:SLOWEST_CELL_COUNT]:
+    for row in sorted(rows, key=get_speedup)[:SLOWEST_CASE_COUNT]:
         case = row.case | {"norm": NORM_LABELS[row.case["norm"]]}
         case |= {"threads": f"{case['threads']} thread{'s' * (case['threads'] > 1)}", "seed": ""}
         parts = [key if value is True else value for key, value in case.items() if value]

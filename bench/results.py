@@ -18,19 +18,19 @@ SYNCHRONIZES = "no CUDA graph, as it synchronises"
 LIPKERN, BARE_ADAM = "lipkern", "bare_adam"
 UNTRANSPOSED, FIRST_PROJECTION = "lipkern/linear", "lipkern/first"
 PLAIN = "plain"
-"""A model without the feature, whose time is subtracted from the others'."""
+"""This names a model without the feature, whose time is subtracted from the others'."""
 
 
 def is_baseline(implementation: str) -> bool:
-    """Whether it is an alternative to lipkern. `lipkern/*` names a variant of lipkern's call."""
+    """A baseline is an alternative to lipkern. `lipkern/*` names a variant of lipkern's call."""
     return implementation.partition("/")[0] not in (LIPKERN, BARE_ADAM, PLAIN)
 
 
 class Timing(NamedTuple):
     median: float
-    """Microseconds."""
+    """The median is in microseconds."""
     spread: float
-    """Half the interquartile range, over the median."""
+    """The spread is half the interquartile range, divided by the median."""
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Row:
     """One group of benchmarks."""
 
     table: str
-    """The test's name without `test_`."""
+    """The table has the test's name, without `test_`."""
     case: dict[str, Any]
     mode: str
     omitted: dict[str, str]
@@ -74,6 +74,6 @@ def load_data_sets(directory: Path) -> dict[str, list[Row]]:
 
 
 def sort_rows(rows: list[Row]) -> list[Row]:
-    """By each field of the case, whose values are in the order of their first occurrence."""
+    """Sorts by each field of the case, whose values are in the order of their first occurrence."""
     columns = {key: [row.case[key] for row in rows] for key in rows[0].case}
     return sorted(rows, key=lambda row: [columns[key].index(row.case[key]) for key in columns])

@@ -22,7 +22,7 @@ from lipkern._bench.timing import time_round
 def test_l2(
     timer: Timer, recorder: Recorder, model: str, tolerance: float, loop_iterations: int
 ) -> None:
-    """At the default and the largest tolerance, beside loops of many and few iterations."""
+    """Compares the default and the largest tolerance with loops of many and few iterations."""
     workload = make_workload(model, timer.device, "l2", "rescale")
     constraint = workload.make_constraint(tolerance=tolerance, iterations=4)
     calls = {

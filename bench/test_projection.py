@@ -13,5 +13,5 @@ def test_projection(timer: Timer, recorder: Recorder, model: str, norm: str, met
 
 @pytest.mark.parametrize("model", DEFAULT_MODELS)
 def test_unit_projection(timer: Timer, recorder: Recorder, model: str) -> None:
-    """The nearest point in the (2, inf) norm, which caps each unit's weights."""
+    """Times the nearest point in the (2, inf) norm, which caps each unit's weights."""
     recorder.add_rows(measure_projection(timer, model, "2toinf", "nearest"))

@@ -66,7 +66,7 @@ def test_noiseless(timer: Timer, recorder: Recorder, model: str, optimizer: str)
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("run", ["worst_case", "fine_tuning"])
 def test_transposed(timer: Timer, recorder: Recorder, run: str, method: str) -> None:
-    """Beside the same matrices in `nn.Linear`, whose l-infinity lines are contiguous."""
+    """Compares with the same matrices in `nn.Linear`, whose l-infinity lines are contiguous."""
     pytest.importorskip("transformers")
     calls, constraints = {}, []
     for name, model in ((LIPKERN, "gpt2_conv1d"), (UNTRANSPOSED, "gpt2")):

@@ -56,7 +56,7 @@ WIDE_MODELS = {
 }
 
 
-class Cell(NamedTuple):
+class Case(NamedTuple):
     model: str
     optimizer: str
     """The name is empty for a projection alone."""
@@ -76,8 +76,8 @@ def cycle_shuffled(*values: Any) -> Iterator[Any]:
         yield from random.sample(values, len(values))
 
 
-def sample_cells(round_count: int) -> Iterator[Cell]:
-    """Each round gives each model five kinds of cell. Other values occur equally often."""
+def sample_cases(round_count: int) -> Iterator[Case]:
+    """Each round gives each model five kinds of case. Other values occur equally often."""
     optimizers = cycle_shuffled(*OPTIMIZERS)
     projections = cycle_shuffled(*itertools.product(("l1", "linf", "2toinf"), METHODS))
     step_interfaces = cycle_shuffled("optimiser", "optimiser", "compiled")
@@ -97,36 +97,36 @@ def sample_cells(round_count: int) -> Iterator[Cell]:
             ("", False, *next(projections), next(projection_interfaces)),
             ("", False, "l2", "rescale", "Constraint"),
         ):
-            yield Cell(model, *kind, *map(next, settings))
+            yield Case(model, *kind, *map(next, settings))
 
 
-def make_lipkern_call(cell: Cell, workload: Workload) -> Call:
+def make_lipkern_call(case: Case, workload: Workload) -> Call:
     def project() -> object:
         return lipkern.project_(workload.modules, workload.caps, workload.p, method=workload.method)
 
     call = project
-    if cell.optimizer:
-        optimizer = workload.make_optimizer(cell.optimizer, SIGMA * cell.noise)
-        if cell.norm:
+    if case.optimizer:
+        optimizer = workload.make_optimizer(case.optimizer, SIGMA * case.noise)
+        if case.norm:
             workload.make_constraint().attach(optimizer)
         call = optimizer.step
-    elif cell.interface == "Constraint":
+    elif case.interface == "Constraint":
         call = workload.make_constraint().project
-    return torch.compile(call) if cell.interface == "compiled" else call
+    return torch.compile(call) if case.interface == "compiled" else call
 
 
-def make_projection_baselines(timer: Timer, cell: Cell, workload: Workload) -> dict[str, Call]:
+def make_projection_baselines(timer: Timer, case: Case, workload: Workload) -> dict[str, Call]:
     execution = "graph" if len(workload.layers) <= MAX_GRAPH_LAYERS else "compiled"
     compiled_name = f"{'fixed' if workload.has_thresholds else 'scale'}/{execution}"
 
     def is_default(name: str) -> bool:
         if name == compiled_name:
-            return not cell.optimizer
+            return not case.optimizer
         return is_eager(name) and "sort" not in name and is_default_baseline(name, workload)
 
     names = timer.select_baselines(list_projection_implementations(workload), is_default)
     calls = {name: make_torch_projection(workload, name) for name in names}
-    if cell.norm == "l2" and all(isinstance(module, nn.Linear) for module in workload.modules):
+    if case.norm == "l2" and all(isinstance(module, nn.Linear) for module in workload.modules):
         modules = workload.clone().modules  # For a dense layer, spectral_norm has the same norm.
         for module in modules:
             nn.utils.parametrizations.spectral_norm(module, n_power_iterations=4)
@@ -134,18 +134,18 @@ def make_projection_baselines(timer: Timer, cell: Cell, workload: Workload) -> d
     return calls
 
 
-def make_step_baselines(timer: Timer, cell: Cell, workload: Workload) -> dict[str, Call]:
+def make_step_baselines(timer: Timer, case: Case, workload: Workload) -> dict[str, Call]:
     """In a capped step, each is followed by the fastest projection."""
     calls, projections = {}, []
-    if cell.norm:
+    if case.norm:
         clone = workload.clone()
-        baselines = make_projection_baselines(timer, cell, clone)
+        baselines = make_projection_baselines(timer, case, clone)
         (row,) = timer.measure(baselines, clone.make_reset(), TIME_FACTOR / 3, use_graphs=False)
         projections = row.rank_baselines()[:1]
     for name in timer.select_baselines(STEP_IMPLEMENTATIONS, is_eager):
         clone = workload.clone()
         calls[" + ".join([name, *projections])] = chain_calls(
-            make_torch_step(clone, name, cell.optimizer, SIGMA * cell.noise),
+            make_torch_step(clone, name, case.optimizer, SIGMA * case.noise),
             *(make_torch_projection(clone, projection) for projection in projections),
         )
     return calls
@@ -158,48 +158,48 @@ def build_seeded_model(name: str, seed: int, device: torch.device) -> nn.Module:
     return WIDE_MODELS[name].build().to(device)
 
 
-def format_cell(cell: Cell) -> str:
-    fields = cell._replace(threads=f"threads{cell.threads}")._asdict()
+def format_case(case: Case) -> str:
+    fields = case._replace(threads=f"threads{case.threads}")._asdict()
     return "-".join(key if value is True else value for key, value in fields.items() if value)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     random.seed(metafunc.config.getoption("wide_seed"))
-    cells = list(sample_cells(metafunc.config.getoption("wide_rounds")))
-    metafunc.parametrize("cell", cells, ids=format_cell)
+    cases = list(sample_cases(metafunc.config.getoption("wide_rounds")))
+    metafunc.parametrize("case", cases, ids=format_case)
 
 
 @pytest.fixture(autouse=True)
-def configure_process(cell: Cell) -> Iterator[None]:
+def configure_process(case: Case) -> Iterator[None]:
     thread_count, backend = torch.get_num_threads(), _C.get_cpu_backend()
     torch.compiler.reset()
-    torch.set_num_threads(cell.threads)
-    _C.select_cpu_backend(cell.backend)
+    torch.set_num_threads(case.threads)
+    _C.select_cpu_backend(case.backend)
     yield
     torch.set_num_threads(thread_count)
     _C.select_cpu_backend(backend)
 
 
-def test_wide(timer: Timer, recorder: Recorder, pytestconfig: pytest.Config, cell: Cell) -> None:
+def test_wide(timer: Timer, recorder: Recorder, pytestconfig: pytest.Config, case: Case) -> None:
     seed = pytestconfig.getoption("wide_seed")
-    model = build_seeded_model(cell.model, seed, timer.device)
-    example = torch.randn(1, *WIDE_MODELS[cell.model].input_shape[1:], device=timer.device)
-    dtype = getattr(torch, cell.dtype)
+    model = build_seeded_model(case.model, seed, timer.device)
+    example = torch.randn(1, *WIDE_MODELS[case.model].input_shape[1:], device=timer.device)
+    dtype = getattr(torch, case.dtype)
     model = copy.deepcopy(model).to(dtype)
-    if cell.channels_last:
+    if case.channels_last:
         model.to(memory_format=torch.channels_last)
     workload = Workload(
-        model, example.to(dtype), NORMS[cell.norm or "linf"], cell.method or "rescale"
+        model, example.to(dtype), NORMS[case.norm or "linf"], case.method or "rescale"
     )
-    make_baselines = make_step_baselines if cell.optimizer else make_projection_baselines
-    calls = make_baselines(timer, cell, workload)
-    is_sgld = (cell.optimizer, cell.noise, cell.norm) == ("SGD", True, "")
+    make_baselines = make_step_baselines if case.optimizer else make_projection_baselines
+    calls = make_baselines(timer, case, workload)
+    is_sgld = (case.optimizer, case.noise, case.norm) == ("SGD", True, "")
     if is_sgld and workload.params[0].itemsize > 2 and recorder.check_library("torch_sgld"):
         from torch_sgld import SGLD
 
         calls["torch_sgld"] = SGLD(workload.clone().params, lr=0.02, momentum=0.9).step
-    calls[LIPKERN] = make_lipkern_call(cell, workload)
-    setup = None if cell.optimizer else workload.make_reset()
+    calls[LIPKERN] = make_lipkern_call(case, workload)
+    setup = None if case.optimizer else workload.make_reset()
     rows = timer.measure(calls, setup, TIME_FACTOR, use_graphs=False)
-    is_capped_step = bool(cell.optimizer and cell.norm)
-    recorder.add_rows(rows, cell._asdict() | {"seed": seed}, name_by_rank=is_capped_step)
+    is_capped_step = bool(case.optimizer and case.norm)
+    recorder.add_rows(rows, case._asdict() | {"seed": seed}, name_by_rank=is_capped_step)

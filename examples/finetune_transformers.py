@@ -57,21 +57,14 @@ def load_language_task(options: argparse.Namespace) -> Task:
         raise SystemExit(f"--text needs {10 * SEQUENCE_LENGTH} tokens or more, got {len(tokens)}")
     sequences = tokens.unfold(0, SEQUENCE_LENGTH, SEQUENCE_LENGTH)
     held_out_count = min(len(sequences) // 10, 64)
+    train, held_out = sequences[:-held_out_count], sequences[-held_out_count:]
 
     def compute_loss(model: nn.Module, batch: Tensor) -> Tensor:
         return F.cross_entropy(model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten())
 
     model = AutoModelForCausalLM.from_pretrained(name)
     # The head is tied to the embedding, whose norm says nothing about the blocks.
-    return Task(
-        model,
-        (sequences[:-held_out_count],),
-        (sequences[-held_out_count:],),
-        compute_loss,
-        4,
-        1e-4,
-        ("lm_head",),
-    )
+    return Task(model, (train,), (held_out,), compute_loss, 4, 1e-4, ("lm_head",))
 
 
 def load_image_task(options: argparse.Namespace) -> Task:

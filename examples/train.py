@@ -99,7 +99,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--cap", type=float, help="each layer's largest norm (default: the paper's for this p)")
     add("--method", choices=("nearest", "rescale"), default="nearest", help="default: nearest")
     add("--sigma", type=float, default=5e-4, help="the noise's size (default: %(default)s)")
-    add("--fraction", type=float, default=0.3, help="the noisy layers' share (default: 0.3)")
+    add("--fraction", type=float, default=0.3, help="the fraction of noisy layers (default: 0.3)")
     add("--lr", type=float, default=1e-3, help="the learning rate (default: %(default)s)")
     add("--epochs", type=int, help="default: 5, or 100 on the digits")
     add("--max-steps", type=int, help="shortens the run, and its schedule, to this many steps")

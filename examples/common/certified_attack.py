@@ -12,7 +12,7 @@ BATCH_SIZE = 1000
 
 
 def compute_margins(logits: Tensor, labels: Tensor) -> Tensor:
-    """Returns the true logit minus the largest other one, which is negative for an error."""
+    """Returns the true logit minus the largest other one: negative for a misclassified image."""
     other_logits = logits.scatter(1, labels[:, None], -math.inf)
     return logits.gather(1, labels[:, None])[:, 0] - other_logits.amax(1)
 

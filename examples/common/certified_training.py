@@ -65,7 +65,7 @@ def create_pair_margin_loss(head: nn.Linear, p: float, settings: Settings) -> Lo
     """Returns a loss on each image's signed radius against each other class.
 
     It is (1 - probability^q) / q for q = `SATURATION`. Unlike cross-entropy, its limit at q = 0,
-    that is bounded, so the network spends no slope on images that it cannot certify.
+    that is bounded, so images that the network cannot certify have almost no gradient.
     """
     identity = torch.eye(CLASS_COUNT)
 
@@ -107,9 +107,8 @@ def run_schedule(
 ) -> None:
     """Takes one step for each item of `progress`, which rises from 0 to 1."""
     peak_rates = [group["lr"] for group in optimizer.param_groups]
-    for fraction, batch in zip(
-        progress, iterate_batches(len(data.labels), batch_size), strict=False
-    ):
+    batches = iterate_batches(len(data.labels), batch_size)
+    for fraction, batch in zip(progress, batches, strict=False):
         factor = min(fraction / WARMUP_FRACTION, (1 - fraction) / (1 - WARMUP_FRACTION))
         for group, rate in zip(optimizer.param_groups, peak_rates, strict=True):
             group["lr"] = rate * factor

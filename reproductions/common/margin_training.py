@@ -15,7 +15,7 @@ BATCH_SIZE, MAX_LR = 128, 3e-3
 
 
 class MarginLoss(NamedTuple):
-    """Cross-entropy that asks the true logit to lead every other by `margin`."""
+    """Cross-entropy after subtracting `margin` from the true logit."""
 
     scale: float
     margin: float

@@ -41,7 +41,7 @@ def make_workload(p=math.inf, method="nearest", channels_last=False):
 
 
 def list_line_slices(module, p):
-    """From the definition: a row is an output unit, and a column an input channel's phase."""
+    """By definition, a row is an output unit, and a column an input channel's phase."""
     if p != 1 or isinstance(module, nn.BatchNorm2d):
         return [slice(i, i + 1) for i in range(len(module.weight))]
     if isinstance(module, nn.Linear):
