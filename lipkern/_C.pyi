@@ -1,4 +1,4 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -16,21 +16,12 @@ def get_cuda_error(device: int) -> str: ...
 def permute_groups(
     keys: Tensor, values: Tensor, size: int, axis: int, inverse: bool
 ) -> Tensor | None: ...
-def normalize_weights(
-    weights: list[Tensor],
-    us: list[Tensor],
-    vs: list[Tensor],
-    options: list[tuple[int, int, float]],
-    allocate: Callable[[Tensor], Tensor],
-) -> tuple[list[Tensor], Tensor, list[int]] | None: ...
-def differentiate_weights(
-    weights: list[Tensor],
-    grads: list[Tensor],
-    axes: list[int],
-    saved: Tensor,
-    offsets: list[int],
-    allocate: Callable[[Tensor], Tensor],
-) -> list[Tensor] | None: ...
+def normalize_weight(
+    weight: Tensor, u: Tensor, v: Tensor, axis: int, iterations: int, eps: float
+) -> tuple[Tensor, Tensor] | None: ...
+def differentiate_weight(
+    weight: Tensor, grad: Tensor, saved: Tensor, axis: int
+) -> Tensor | None: ...
 def step_tensors(
     rule: str,
     configs: Sequence[Any],

@@ -74,8 +74,8 @@ struct Kernels {
   void (*project)(const Context&, const std::vector<Layer>&, const Projection&);
   // CPU only; the GPU's is in Triton.
   void (*lanczos)(const Context&, Dtype, const std::vector<Operator>&, const LanczosConfig&);
-  // The backward pass if the layers have gradients, otherwise the forward pass.
-  void (*normalize_weights)(const Context&, Dtype, const std::vector<NormalizedLayer>&);
+  // The backward pass if `grad` is set, otherwise the forward pass.
+  void (*normalize_weight)(const Context&, const Normalization&);
   void (*permute_groups)(const Context&, const GroupPermutation&);
 };
 

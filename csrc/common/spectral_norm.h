@@ -5,13 +5,17 @@
 
 namespace lipkern {
 
-// A dense weight of [outer][rows][inner], as the matrix whose columns are [outer][inner].
-struct NormalizedLayer {
+// The most CUDA blocks that share one sum. Every block of the next launch adds their partial sums.
+constexpr int kMaxPartialSums = 512;
+
+// One pass over a dense weight of [outer][rows][inner], as the matrix with columns [outer][inner].
+struct Normalization {
   const void* weight;
-  const void* grad;   // Of the normalised weight, in the backward pass.
-  void* result;       // The normalised weight, or the weight's gradient. Laid out as the weight.
-  const void *u, *v;  // In the weight's dtype. Only read, so that the caller can discard a result.
-  void* saved;        // See Saved.
+  const void* grad;  // The gradient of the normalised weight. It is null in the forward pass.
+  void* result;      // The normalised weight, or the weight's gradient, in the weight's layout.
+  void *u, *v;       // The module's buffers, in the weight's dtype. Each iteration updates them.
+  void* saved;       // See Saved.
+  Dtype dtype;
   int32_t outer, rows, inner;
   int32_t taps;  // 1, unless a row is stored as [taps][channels] while v is [channels][taps].
   int32_t iterations;
@@ -19,7 +23,10 @@ struct NormalizedLayer {
 
   LK_INLINE int32_t width() const { return outer * inner; }
   LK_INLINE int32_t size() const { return rows * width(); }
-  // The index in v of the stored column `column`.
+  LK_INLINE int64_t count_saved() const {
+    return int64_t{rows} + width() + 1 + 2 * kMaxPartialSums;
+  }
+  // Returns the index in v of the stored column `column`.
   LK_INLINE int32_t locate_column(int32_t column) const {
     if (taps == 1) return column;
     const int32_t channels = inner / taps;
@@ -27,23 +34,20 @@ struct NormalizedLayer {
   }
 };
 
-// What the forward pass leaves for the buffers and for the backward pass.
+// What the forward pass leaves for the backward pass, in the compute type.
 template <class S>
 struct Saved {
-  S *u, *v;
-  S* columns;  // v in the order of the stored columns.
-  S* sigma;
+  S *u, *v, *sigma;
+  // Scratch memory for the CUDA kernels, which spares the host an allocation in each pass.
+  S *row_partials, *column_partials;
 
-  explicit LK_INLINE Saved(const NormalizedLayer& layer)
+  explicit LK_INLINE Saved(const Normalization& layer)
       : u(static_cast<S*>(layer.saved)),
         v(u + layer.rows),
-        columns(v + layer.width()),
-        sigma(columns + layer.width()) {}
+        sigma(v + layer.width()),
+        row_partials(sigma + 1),
+        column_partials(row_partials + kMaxPartialSums) {}
 };
-
-LK_INLINE int64_t count_saved(const NormalizedLayer& layer) {
-  return layer.rows + 2 * int64_t{layer.width()} + 1;
-}
 
 // One iteration's result, from the squared norms of y = W v and z = W^T y.
 struct PowerStep {

@@ -8,7 +8,7 @@ namespace lipkern::LK_ISA {
 void langevin_step(const Context&, const Step&);
 void project(const Context&, const std::vector<Layer>&, const Projection&);
 void lanczos(const Context&, Dtype, const std::vector<Operator>&, const LanczosConfig&);
-void normalize_weights(const Context&, Dtype, const std::vector<NormalizedLayer>&);
+void normalize_weight(const Context&, const Normalization&);
 void permute_groups(const Context&, const GroupPermutation&);
 
 // Applies the optimiser's update to elements [first, last) of a layer's weight.

@@ -7,7 +7,7 @@ __global__ void probe(int) {}
 
 }  // namespace
 
-const Kernels kernels = {langevin_step, project, nullptr, normalize_weights, permute_groups};
+const Kernels kernels = {langevin_step, project, nullptr, normalize_weight, permute_groups};
 
 const char* get_device_error(int device) {
   try {

@@ -1,168 +1,117 @@
-// Spectral normalisation on CUDA. Each stage is one launch for many layers, and every sum has a
-// fixed order.
+// Spectral normalisation on CUDA: three launches for each power iteration, two without one, and two
+// for the backward pass. Every sum has a fixed order.
 #include "launch.h"
 
 namespace lipkern::cuda {
 namespace {
 
-constexpr int kWeightsPerLaunch = 64;
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kElementsPerThread = 16, kElementsPerBlock = kThreads * kElementsPerThread;
-constexpr int kMaxWarpWidth = 2048;  // A longer row takes a block instead of a warp.
-// One block adds a layer's partial sums, so these limit their number.
-constexpr int kMaxRowChunks = 16, kMaxDotBlocks = 256;
+constexpr int kMaxWarpWidth = 1024;  // A longer row takes a block instead of a warp.
 
-struct Batch {
-  NormalizedLayer layers[kWeightsPerLaunch];
-  void* partials[kWeightsPerLaunch];
-  uint32_t first_blocks[kWeightsPerLaunch];
-  int count;
-
-  // Returns the layer that this block works on, and the block's index within that layer.
-  __device__ __forceinline__ int find_layer(uint32_t& block) const {
-    const int owner = find_owner(blockIdx.x, count, [this](int i) { return first_blocks[i]; });
-    block = blockIdx.x - first_blocks[owner];
-    return owner;
-  }
-};
-
-LK_INLINE int count_block_rows(const NormalizedLayer& layer) {
+LK_INLINE int count_block_rows(const Normalization& layer) {
   return layer.width() <= kMaxWarpWidth ? kWarps : 1;
 }
-LK_INLINE int count_row_chunks(const NormalizedLayer& layer) {
-  return int(min_int64(ceil_div(layer.rows, 32), kMaxRowChunks));
+
+// These three return the number of blocks of a kernel in which each block writes a partial sum.
+LK_INLINE int count_row_blocks(const Normalization& layer) {
+  return int(min_int64(ceil_div(layer.rows, count_block_rows(layer)), kMaxPartialSums));
 }
-LK_INLINE int count_dot_blocks(const NormalizedLayer& layer) {
-  return int(min_int64(ceil_div(layer.size(), kElementsPerBlock), kMaxDotBlocks));
+LK_INLINE int count_column_blocks(const Normalization& layer) {
+  return int(min_int64(ceil_div(layer.width(), kWarp), kMaxPartialSums));
+}
+LK_INLINE int count_dot_blocks(const Normalization& layer) {
+  return int(min_int64(ceil_div(layer.size(), kElementsPerBlock), kMaxPartialSums));
 }
 
-// The index of a column's first element. Its others are `inner` apart.
-__device__ __forceinline__ uint32_t locate_element(const NormalizedLayer& layer, uint32_t column) {
+// Returns the index of a column's first element. Its other elements are `inner` apart.
+__device__ __forceinline__ uint32_t locate_element(const Normalization& layer, uint32_t column) {
   if (layer.outer == 1) return column;
   return column + column / layer.inner * layer.inner * (layer.rows - 1);
 }
 
 template <class T>
 __device__ __forceinline__ Compute<T> load_element(const void* array, uint32_t index) {
-  return load_value(assume_global(static_cast<const T*>(array))[index]);
+  return load_value(static_cast<const T*>(array)[index]);
 }
 
-// Every thread gets the block's sum.
+// Every thread gets the sum over the block's warps of the values in its own lane.
 template <class S>
-__device__ __forceinline__ S add_block(S value) {
-  __shared__ S sums[kWarps];
-  value = add_across(value, kWarp);
+__device__ __forceinline__ S add_warps(S value) {
+  __shared__ S values[kThreads];
   __syncthreads();
-  if (threadIdx.x % kWarp == 0) sums[threadIdx.x / kWarp] = value;
+  values[threadIdx.x] = value;
   __syncthreads();
   S total = 0;
   LK_UNROLL
-  for (int i = 0; i < kWarps; ++i) total += sums[i];
+  for (int i = 0; i < kWarps; ++i) total += values[i * kWarp + threadIdx.x % kWarp];
   return total;
 }
 
-template <class T>
-__global__ void __launch_bounds__(kThreads) gather_columns(const __grid_constant__ Batch batch) {
-  uint32_t block;
-  const NormalizedLayer& layer = batch.layers[batch.find_layer(block)];
-  const int column = block * kThreads + threadIdx.x;
-  if (column >= layer.width()) return;
-  const Saved<Compute<T>> saved(layer);
-  const int index = layer.locate_column(column);
-  saved.columns[column] = saved.v[index] = load_element<T>(layer.v, index);
+// Every thread of the warp gets the sum of the partial sums, or of their squares.
+template <class Sum, class S>
+__device__ __forceinline__ Sum add_partials(const S* partials, int count, bool squares) {
+  Sum sum = 0;
+  for (int i = threadIdx.x % kWarp; i < count; i += kWarp) {
+    sum += squares ? Sum{partials[i]} * partials[i] : partials[i];
+  }
+  return add_across(sum, kWarp);
 }
 
-// y = W v, in place of u.
+// Writes y = W v to saved.u. A block's partial sum is the norm of its part of y, whose square could
+// overflow, or without iterations its part of u^T y.
 template <class T>
-__global__ void __launch_bounds__(kThreads) multiply_rows(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads) multiply_rows(const Normalization layer) {
   using S = Compute<T>;
-  uint32_t block;
-  const NormalizedLayer& layer = batch.layers[batch.find_layer(block)];
   const Saved<S> saved(layer);
-  const int rows = count_block_rows(layer), lanes = kThreads / rows;
-  const int row = block * rows + threadIdx.x / lanes, width = row < layer.rows ? layer.width() : 0;
-  S sum = 0;
+  const int block_rows = count_block_rows(layer), lanes = kThreads / block_rows;
+  double total = 0;
+  for (int first = blockIdx.x * block_rows; first < layer.rows; first += gridDim.x * block_rows) {
+    const int row = first + threadIdx.x / lanes, width = row < layer.rows ? layer.width() : 0;
+    S y = 0;
 #pragma unroll 8
-  for (int column = threadIdx.x % lanes; column < width; column += lanes) {
-    const uint32_t index = locate_element(layer, column) + row * layer.inner;
-    sum += load_element<T>(layer.weight, index) * saved.columns[column];
+    for (int column = threadIdx.x % lanes; column < width; column += lanes) {
+      y += load_element<T>(layer.weight, locate_element(layer, column) + row * layer.inner) *
+           load_element<T>(layer.v, layer.locate_column(column));
+    }
+    y = add_across(block_rows == 1 ? add_warps(y) : y, kWarp);
+    if (row < layer.rows && threadIdx.x % lanes == 0) {
+      saved.u[row] = y;
+      total += double{y} * (layer.iterations ? y : load_element<T>(layer.u, row));
+    }
   }
-  sum = rows == 1 ? add_block(sum) : add_across(sum, kWarp);
-  if (row < layer.rows && threadIdx.x % lanes == 0) saved.u[row] = sum;
+  total = add_warps(total);
+  if (threadIdx.x == 0) saved.row_partials[blockIdx.x] = S(layer.iterations ? sqrt(total) : total);
 }
 
-// Each chunk of rows' share of z = W^T y.
+// Writes z = W^T y to saved.v. A block's partial sum is the norm of its part of z.
 template <class T>
-__global__ void __launch_bounds__(kThreads) multiply_columns(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads) multiply_columns(const Normalization layer) {
   using S = Compute<T>;
-  uint32_t block;
-  const int owner = batch.find_layer(block);
-  const NormalizedLayer& layer = batch.layers[owner];
-  const int chunks = count_row_chunks(layer), chunk = block % chunks;
-  const int column = block / chunks * kThreads + threadIdx.x;
-  if (column >= layer.width()) return;
-  const S* const y = Saved<S>(layer).u;
-  const uint32_t first = locate_element(layer, column);
-  const int length = int(ceil_div(layer.rows, chunks));
-  const int end = int(min_int64((chunk + 1) * length, layer.rows));
-  S sum = 0;
-#pragma unroll 8
-  for (int row = chunk * length; row < end; ++row) {
-    sum += load_element<T>(layer.weight, first + row * layer.inner) * y[row];
-  }
-  static_cast<S*>(batch.partials[owner])[chunk * layer.width() + column] = sum;
-}
-
-// One block for each layer: the new u, v and sigma.
-template <class T>
-__global__ void __launch_bounds__(kThreads) finish_iteration(const __grid_constant__ Batch batch) {
-  using S = Compute<T>;
-  const NormalizedLayer& layer = batch.layers[blockIdx.x];
   const Saved<S> saved(layer);
-  const S* const partials = static_cast<const S*>(batch.partials[blockIdx.x]);
-  const int width = layer.width(), chunks = count_row_chunks(layer);
-  double y_square = 0, z_square = 0;
-  for (int i = threadIdx.x; i < layer.rows; i += kThreads) {
-    y_square += double{saved.u[i]} * saved.u[i];
-  }
-  for (int j = threadIdx.x; j < width; j += kThreads) {
+  double total = 0;
+  for (int first = blockIdx.x * kWarp; first < layer.width(); first += gridDim.x * kWarp) {
+    const int column = first + threadIdx.x % kWarp, rows = column < layer.width() ? layer.rows : 0;
+    const uint32_t start = locate_element(layer, column);
     S z = 0;
-#pragma unroll 8
-    for (int chunk = 0; chunk < chunks; ++chunk) z += partials[chunk * width + j];
-    saved.columns[j] = z;
-    z_square += double{z} * z;
+#pragma unroll 16
+    for (int row = threadIdx.x / kWarp; row < rows; row += kWarps) {
+      z += load_element<T>(layer.weight, start + row * layer.inner) * saved.u[row];
+    }
+    z = add_warps(z);
+    if (column < layer.width() && threadIdx.x < kWarp) {
+      saved.v[layer.locate_column(column)] = z;
+      total += double{z} * z;
+    }
   }
-  y_square = add_block(y_square);
-  const PowerStep step(y_square, add_block(z_square), layer.eps);
-  for (int i = threadIdx.x; i < layer.rows; i += kThreads) {
-    saved.u[i] = S(saved.u[i] * step.u_factor);
-  }
-  for (int j = threadIdx.x; j < width; j += kThreads) {
-    saved.v[layer.locate_column(j)] = saved.columns[j] = S(saved.columns[j] * step.v_factor);
-  }
-  if (threadIdx.x == 0) *saved.sigma = S(step.sigma);
-}
-
-// In place of finish_iteration, when u and v stay as they are.
-template <class T>
-__global__ void __launch_bounds__(kThreads) compute_sigma(const __grid_constant__ Batch batch) {
-  using S = Compute<T>;
-  const NormalizedLayer& layer = batch.layers[blockIdx.x];
-  const Saved<S> saved(layer);
-  double sum = 0;
-  for (int i = threadIdx.x; i < layer.rows; i += kThreads) {
-    const S y = saved.u[i];
-    sum += double{y} * (saved.u[i] = load_element<T>(layer.u, i));
-  }
-  sum = add_block(sum);
-  if (threadIdx.x == 0) *saved.sigma = S(sum);
+  if (threadIdx.x < kWarp) total = add_across(total, kWarp);
+  if (threadIdx.x == 0) saved.column_partials[blockIdx.x] = S(sqrt(total));
 }
 
 // Writes f(index, input[index]) for this block's chunk. All loads precede the stores.
 template <class T, class F>
-__device__ __forceinline__ void map_chunk(const NormalizedLayer& layer, const void* input,
-                                          uint32_t block, F f) {
-  const uint32_t first = block * kElementsPerBlock + threadIdx.x, size = layer.size();
+__device__ __forceinline__ void map_chunk(const Normalization& layer, const void* input, F f) {
+  const uint32_t first = blockIdx.x * kElementsPerBlock + threadIdx.x, size = layer.size();
   Compute<T> values[kElementsPerThread];
   LK_UNROLL
   for (int k = 0; k < kElementsPerThread; ++k) {
@@ -176,111 +125,93 @@ __device__ __forceinline__ void map_chunk(const NormalizedLayer& layer, const vo
   }
 }
 
+// Normalises y and z into u and v, or without iterations saves the u and v of the buffers. Then it
+// writes W / sigma, unless the result is null.
 template <class T>
-__global__ void __launch_bounds__(kThreads) divide_weights(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads) divide_weight(const Normalization layer) {
   using S = Compute<T>;
-  uint32_t block;
-  const NormalizedLayer& layer = batch.layers[batch.find_layer(block)];
-  const S factor = 1 / *Saved<S>(layer).sigma;
-  map_chunk<T>(layer, layer.weight, block, [=](uint32_t, S weight) { return weight * factor; });
+  const Saved<S> saved(layer);
+  const bool iterates = layer.iterations > 0;
+  __shared__ S u_factor, v_factor, sigma;
+  if (threadIdx.x < kWarp) {  // One warp does this, since most GPUs are slow in float64.
+    const auto row_sum =
+        add_partials<double>(saved.row_partials, count_row_blocks(layer), iterates);
+    const int column_blocks = iterates ? count_column_blocks(layer) : 0;
+    const PowerStep step(row_sum, add_partials<double>(saved.column_partials, column_blocks, true),
+                         layer.eps);
+    if (threadIdx.x == 0) {
+      u_factor = S(step.u_factor), v_factor = S(step.v_factor);
+      sigma = S(iterates ? step.sigma : row_sum);
+      if (blockIdx.x == 0) *saved.sigma = sigma;
+    }
+  }
+  __syncthreads();
+  const auto finish_vector = [&](S* vector, void* buffer, int size, S factor) {
+    for (int i = blockIdx.x * kThreads + threadIdx.x; i < size; i += gridDim.x * kThreads) {
+      const S value = vector[i] = iterates ? vector[i] * factor : load_element<T>(buffer, i);
+      if (iterates) static_cast<T*>(buffer)[i] = to_storage<T>(value, kNearestDither);
+    }
+  };
+  finish_vector(saved.u, layer.u, layer.rows, u_factor);
+  finish_vector(saved.v, layer.v, layer.width(), v_factor);
+  const S factor = 1 / sigma;
+  if (layer.result) map_chunk<T>(layer, layer.weight, [=](uint32_t, S w) { return w * factor; });
 }
 
-// Each block's share of <G, W>.
+// A block's partial sum is its part of <G, W>.
 template <class T>
-__global__ void __launch_bounds__(kThreads) add_products(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads) add_products(const Normalization layer) {
   using S = Compute<T>;
-  uint32_t block;
-  const int owner = batch.find_layer(block);
-  const NormalizedLayer& layer = batch.layers[owner];
-  const uint32_t size = layer.size(), stride = count_dot_blocks(layer) * kThreads;
+  const uint32_t size = layer.size();
   S sum = 0;
 #pragma unroll 8
-  for (uint32_t i = block * kThreads + threadIdx.x; i < size; i += stride) {
+  for (uint32_t i = blockIdx.x * kThreads + threadIdx.x; i < size; i += gridDim.x * kThreads) {
     sum += load_element<T>(layer.grad, i) * load_element<T>(layer.weight, i);
   }
-  sum = add_block(sum);
-  if (threadIdx.x == 0) static_cast<S*>(batch.partials[owner])[block] = sum;
+  sum = add_across(add_warps(sum), kWarp);
+  if (threadIdx.x == 0) Saved<S>(layer).row_partials[blockIdx.x] = sum;
 }
 
-// G / sigma - <G, W> / sigma^2 * u v^T
+// Writes G / sigma - <G, W> / sigma^2 * u v^T.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
-    write_gradients(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads, 2) write_gradient(const Normalization layer) {
   using S = Compute<T>;
-  static_assert(kMaxDotBlocks <= kThreads);
-  uint32_t block;
-  const int owner = batch.find_layer(block);
-  const NormalizedLayer& layer = batch.layers[owner];
   const Saved<S> saved(layer);
-  const S* const partials = static_cast<const S*>(batch.partials[owner]);
-  const S dot = add_block(int(threadIdx.x) < count_dot_blocks(layer) ? partials[threadIdx.x] : 0);
+  const S dot = add_partials<S>(saved.row_partials, count_dot_blocks(layer), false);
   const S factor = 1 / *saved.sigma, slope = dot * factor * factor;
-  map_chunk<T>(layer, layer.grad, block, [&](uint32_t i, S grad) {
+  map_chunk<T>(layer, layer.grad, [&](uint32_t i, S grad) {
     const uint32_t run = i / layer.inner, outer = layer.outer == 1 ? 0 : run / layer.rows;
-    const S share = slope * saved.u[run - outer * layer.rows];
-    return grad * factor - saved.columns[i - (run - outer) * layer.inner] * share;
+    const S v = saved.v[layer.locate_column(i - (run - outer) * layer.inner)];
+    return grad * factor - v * (slope * saved.u[run - outer * layer.rows]);
   });
 }
 
-// For layers with equal `iterations`.
 template <class T>
-void launch_batch(const Context& context, Batch& batch) {
-  const auto launch_stage = [&](void (*kernel)(Batch), auto count_blocks) {
-    int64_t blocks = 0;
-    for (int i = 0; i < batch.count; ++i) {
-      batch.first_blocks[i] = uint32_t(blocks);
-      blocks += count_blocks(batch.layers[i]);
+void launch_pass(const Context& context, const Normalization& layer) {
+  const int64_t chunk_count = ceil_div(layer.size(), kElementsPerBlock);
+  if (layer.grad) {
+    launch(context, add_products<T>, count_dot_blocks(layer), kThreads, layer);
+    return launch(context, write_gradient<T>, chunk_count, kThreads, layer);
+  }
+  const auto launch_iteration = [&](const Normalization& arguments, int64_t division_blocks) {
+    launch(context, multiply_rows<T>, count_row_blocks(layer), kThreads, arguments);
+    if (layer.iterations) {
+      launch(context, multiply_columns<T>, count_column_blocks(layer), kThreads, arguments);
     }
-    launch(context, kernel, blocks, kThreads, batch);
+    launch(context, divide_weight<T>, division_blocks, kThreads, arguments);
   };
-  const auto count_chunks = [](const auto& layer) {
-    return ceil_div(layer.size(), kElementsPerBlock);
-  };
-  const auto count_strips = [](const auto& layer) { return ceil_div(layer.width(), kThreads); };
-  const auto count_rows = [](const auto& x) { return ceil_div(x.rows, count_block_rows(x)); };
-
-  const NormalizedLayer& first = batch.layers[0];
-  int64_t offsets[kWeightsPerLaunch + 1] = {};
-  for (int i = 0; i < batch.count; ++i) {
-    const NormalizedLayer& layer = batch.layers[i];
-    offsets[i + 1] = offsets[i] + (layer.grad ? count_dot_blocks(layer)
-                                              : int64_t{count_row_chunks(layer)} * layer.width());
-  }
-  auto* const scratch =
-      static_cast<Compute<T>*>(context.allocate(offsets[batch.count] * sizeof(Compute<T>)));
-  for (int i = 0; i < batch.count; ++i) batch.partials[i] = scratch + offsets[i];
-
-  if (first.grad) {
-    launch_stage(add_products<T>, [](const auto& layer) { return count_dot_blocks(layer); });
-    return launch_stage(write_gradients<T>, count_chunks);
-  }
-  launch_stage(gather_columns<T>, count_strips);
-  for (int i = 0; i < first.iterations; ++i) {
-    launch_stage(multiply_rows<T>, count_rows);
-    launch_stage(multiply_columns<T>,
-                 [&](const auto& layer) { return count_strips(layer) * count_row_chunks(layer); });
-    launch(context, finish_iteration<T>, batch.count, kThreads, batch);
-  }
-  if (first.iterations == 0) {
-    launch_stage(multiply_rows<T>, count_rows);
-    launch(context, compute_sigma<T>, batch.count, kThreads, batch);
-  }
-  launch_stage(divide_weights<T>, count_chunks);
+  Normalization without_result = layer;
+  without_result.result = nullptr;
+  const int64_t vector_blocks = ceil_div(layer.rows + layer.width(), kElementsPerBlock);
+  for (int i = 1; i < layer.iterations; ++i) launch_iteration(without_result, vector_blocks);
+  launch_iteration(layer, chunk_count);
 }
 
 }  // namespace
 
-void normalize_weights(const Context& context, Dtype dtype,
-                       const std::vector<NormalizedLayer>& layers) {
+void normalize_weight(const Context& context, const Normalization& layer) {
   const DeviceGuard guard(context.device);
-  for (auto layer = layers.begin(); layer != layers.end();) {
-    Batch batch{};
-    do {
-      batch.layers[batch.count++] = *layer++;
-    } while (layer != layers.end() && batch.count < kWeightsPerLaunch &&
-             layer->iterations == batch.layers[0].iterations);
-    with_storage(dtype, [&](auto type) { launch_batch<decltype(type)>(context, batch); });
-  }
+  with_storage(layer.dtype, [&](auto type) { launch_pass<decltype(type)>(context, layer); });
 }
 
 }  // namespace lipkern::cuda

@@ -21,7 +21,6 @@ from torch.utils import _python_dispatch, _pytree
 OpOverload = torch._ops.OpOverload
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 TorchSpectralNorm = _SpectralNorm
-copy_tensors_ = torch._foreach_copy_
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
@@ -55,7 +54,8 @@ def needs_plain_ops(tensor: Tensor) -> bool:
         is_tracing()
         or torch._C._get_tracing_state() is not None
         or is_wrapper(tensor)
-        or tensor.is_meta
+        or not (tensor.is_cpu or tensor.is_cuda)
+        or tensor._is_zerotensor()
         or has_tangent(tensor)
         or torch._C._functorch.is_legacy_batchedtensor(tensor)
     )
@@ -64,14 +64,6 @@ def needs_plain_ops(tensor: Tensor) -> bool:
 def get_base(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
-
-
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
-def count_storage_references(tensor: Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def get_version(tensor: Tensor) -> int:
@@ -97,11 +89,6 @@ def has_packed_projections(attention: nn.MultiheadAttention) -> bool:
 def get_power_vectors(parametrization: nn.Module) -> tuple[Any, Any]:
     """The u and v of torch's spectral normalisation."""
     return parametrization._buffers["_u"], parametrization._buffers["_v"]
-
-
-def is_replica(module: nn.Module) -> bool:
-    """Whether `nn.DataParallel` made it, with the hooks of the original."""
-    return "_is_replica" in vars(module)
 
 
 def unwrap_module(module: nn.Module) -> nn.Module:

@@ -1,21 +1,21 @@
-"""Adds torch's spectral normalisation to a model's layers, in batched form, and removes it."""
+"""Adds torch's spectral normalisation to a model's layers, in fused form, and removes it."""
 
+import copy
 import functools
+import gc
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize
-from torch.utils.hooks import RemovableHandle
 
 from .._core.geometry import DIAGONAL
 from .._layers.registry import WeightSpec, get_final_type, get_kind, is_lazy_layer, list_specs
 from .._layers.resolution import HOOK_REMEDY
-from .._utils.compat import TorchSpectralNorm, get_children
-from ._batching import BatchedSpectralNorm, Scope
-
-_HANDLES = "_spectral_norm_handles"
+from .._utils.compat import TorchSpectralNorm, get_buffers, get_children, get_parameters
+from ._normalization import FusedSpectralNorm, SingleTensorChain
 
 
 def spectral_norm[M: nn.Module](
@@ -29,9 +29,9 @@ def spectral_norm[M: nn.Module](
 ) -> M:
     """`torch.nn.utils.parametrizations.spectral_norm` for all of a model's layers at once.
 
-    Outputs, gradients and `state_dict` are those of torch's, but a forward pass normalises all
-    weights together, and so does a backward pass. Layers that already have torch's parametrisation
-    keep their state, and are batched too.
+    Outputs, gradients and `state_dict` are those of torch's, but each read of a weight is one fused
+    call, and so is its backward pass. Layers that already have torch's parametrisation keep their
+    state, and are fused too.
 
     Args:
         model: A layer, or a module that contains layers. It is changed in place, and returned.
@@ -50,14 +50,22 @@ def spectral_norm[M: nn.Module](
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps must be finite and not negative, got {eps}")
     targets = _select_modules(model, name, layers)
-    if not targets and not any(map(_has_normalization, model.modules())):
+    existing = _list_normalizations(model)
+    if not targets and not existing:
         raise ValueError(f"there is no layer with a {name!r} to normalise")
-    targets = {label: x for label, x in targets.items() if not _has_normalization(x, name)}
+    normalized = {module for module, tensor_name, _ in existing if tensor_name == name}
+    targets = {label: x for label, x in targets.items() if x not in normalized}
     for label, module in targets.items():
         _check_module(label, module, name, dim)
     for module in targets.values():
         parametrizations.spectral_norm(module, name, n_power_iterations, eps, dim)
-    _install_hooks(model)
+    for module, tensor_name, parametrization in _list_normalizations(model):
+        if type(parametrization) is TorchSpectralNorm:
+            parametrization.__class__ = FusedSpectralNorm
+            hook = functools.partial(_rename_old_keys, tensor_name)
+            parametrization.load_hook = module.register_load_state_dict_pre_hook(hook)
+            if (chain := module.parametrizations[tensor_name]).is_tensor:
+                chain.__class__ = SingleTensorChain
     return model
 
 
@@ -65,27 +73,48 @@ def remove_spectral_norm[M: nn.Module](model: M, leave_parametrized: bool = True
     """Undoes `spectral_norm`, lipkern's or torch's parametrisation, on all of a model's layers.
 
     Each weight is the same parameter as before, with the value that eval mode gives it, or with
-    the unnormalised one unless `leave_parametrized`. Returns the model.
+    the unnormalised one unless `leave_parametrized`. A weight that another module shares becomes a
+    new parameter instead of changing its value, so that outputs stay the same. Returns the model.
     """
-    found: list[tuple[Any, str]] = [
-        (x, name) for x in model.modules() for name, _ in _iterate_normalizations(x)
-    ]
-    if not found:
+    normalizations = _list_normalizations(model)
+    if not normalizations:
         raise ValueError(f"this {type(model).__name__} has no spectrally normalised layer")
-    for module, name in found:
+    for module, name, _ in normalizations:
         if len(module.parametrizations[name]) > 1:
             raise ValueError(
                 f"{name!r} of a {type(module).__name__} has other parametrisations too: remove "
                 "them all with torch.nn.utils.parametrize.remove_parametrizations"
             )
-    for module, name in found:
+    owner_counts = _count_owners(model) if leave_parametrized else Counter()
+    if any(
+        owner_counts[id(x.parametrizations[name].original)] > 1 for x, name, _ in normalizations
+    ):
+        gc.collect()  # An unreachable module is not an owner.
+        owner_counts = _count_owners(model)
+    for module, name, parametrization in normalizations:
+        chain = module.parametrizations[name].eval()
+        if owner_counts[id(weight := chain.original)] > 1:
+            owner_counts[id(weight)] -= 1
+            chain.original = copy.deepcopy(weight)
+        if isinstance(parametrization, FusedSpectralNorm):
+            parametrization.load_hook.remove()
         # Deep copies share a class, from which torch deletes the weight's property.
         shared = type(module)
         module.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))
-        module.parametrizations[name].eval()
         parametrize.remove_parametrizations(module, name, leave_parametrized)
-    _install_hooks(model)
+        del chain.original  # The caller may still refer to the chain.
     return model
+
+
+def _count_owners(model: nn.Module) -> Counter[int]:
+    """Maps the `id` of each parameter and buffer to the number of times that it is registered.
+
+    It searches all live modules, since `model` may be one layer that is tied to its siblings.
+    """
+    live_modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
+    modules = {id(x): x for x in (*model.modules(), *live_modules) if hasattr(x, "_buffers")}
+    registries = (get(x) for x in modules.values() for get in (get_parameters, get_buffers))
+    return Counter(id(tensor) for registry in registries for tensor in registry.values())
 
 
 def _select_modules(model: nn.Module, name: str, layers: Any) -> dict[str, nn.Module]:
@@ -137,38 +166,15 @@ def _check_module(label: str, module: nn.Module, name: str, dim: int | None) -> 
         raise IndexError(f"dim={dim} does not fit layer {label!r} of shape {tuple(weight.shape)}")
 
 
-def _iterate_normalizations(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The name of each of the module's own normalised tensors, with its parametrisation."""
-    for name, chain in (get_children(module).get("parametrizations") or {}).items():
-        for each in chain:
-            if type(each) in (TorchSpectralNorm, BatchedSpectralNorm):
-                yield name, each
-
-
-def _has_normalization(module: nn.Module, name: str | None = None) -> bool:
-    return any(name in (own, None) for own, _ in _iterate_normalizations(module))
-
-
-def _install_hooks(module: Any) -> list[tuple[BatchedSpectralNorm, nn.Module]]:
-    """Replaces the hooks of the module and its descendants. Returns its `Scope`'s layers."""
-    for handle in vars(module).pop(_HANDLES, ()):
-        handle.remove()
-    handles: list[RemovableHandle] = []
-    layers = []
-    for name, parametrization in _iterate_normalizations(module):
-        parametrization.__class__ = BatchedSpectralNorm
-        if (chain := module.parametrizations[name])[0] is parametrization:
-            layers.append((parametrization, chain))
-            hook = functools.partial(_rename_old_keys, name)
-            handles.append(module.register_load_state_dict_pre_hook(hook))
-    layers += [layer for child in module.children() for layer in _install_hooks(child)]
-    if len(layers := list(dict.fromkeys(layers))) > 1:
-        scope = Scope(layers)
-        handles.append(module.register_forward_pre_hook(scope.enter))
-        handles.append(module.register_forward_hook(scope.exit, always_call=True))
-    if handles:
-        vars(module)[_HANDLES] = handles
-    return layers
+def _list_normalizations(model: nn.Module) -> list[tuple[Any, str, Any]]:
+    """Returns the module, the name and the parametrisation of each normalised tensor."""
+    return [
+        (module, name, parametrization)
+        for module in model.modules()
+        for name, chain in (get_children(module).get("parametrizations") or {}).items()
+        for parametrization in chain
+        if type(parametrization) in (TorchSpectralNorm, FusedSpectralNorm)
+    ]
 
 
 def _rename_old_keys(

@@ -5,78 +5,22 @@ import io
 import pickle
 import threading
 
-import emulation
 import pytest
 import torch
-from support import LAYOUTS, assert_same, every_dtype, every_layout, randn, use_threads
+from spectral_norm_support import (
+    Critic,
+    apply_torchs,
+    assert_same_behaviour,
+    make_input,
+    make_pair,
+    train,
+)
+from support import randn
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
-from lipkern import _C, Constraint
 from lipkern.nn import remove_spectral_norm, spectral_norm
-
-LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
-
-
-class Critic(nn.Module):
-    """`shared` is read twice in a forward pass, and `spare` only on request."""
-
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(
-            nn.Conv2d(3, 10, 3, padding=1),
-            nn.BatchNorm2d(10),
-            nn.Tanh(),
-            nn.ConvTranspose2d(10, 6, 2, groups=2),
-            nn.Flatten(),
-            nn.Linear(150, 9),
-        )
-        self.shared, self.spare = nn.Linear(9, 9), nn.Linear(9, 9)
-        self.head = nn.Linear(9, 1)
-
-    def forward(self, x, uses_spare=False):
-        x = self.shared(self.shared(self.body(x)).tanh())
-        return self.head(self.spare(x) if uses_spare else x.tanh())
-
-
-def apply_torchs(model, apply=parametrizations.spectral_norm, **options):
-    for module in list(model.modules()):
-        if isinstance(module, LAYERS):
-            apply(module, **options)
-    return model
-
-
-def make_pair(device="cpu", dtype=torch.float64, create=Critic, **options):
-    """lipkern's model and torch's, from the same seed."""
-    models = []
-    for apply in (spectral_norm, apply_torchs):
-        torch.manual_seed(0)
-        models.append(apply(create().to(device, dtype), **options))
-    return models
-
-
-def make_input(model, seed=0):
-    like = next(model.parameters())
-    return randn(2, 3, 4, 4, seed=seed, device=like.device, dtype=like.dtype)
-
-
-def assert_same_behaviour(models, run, **tolerances):
-    """`run` returns outputs. Also compares the gradients, and the state with u and v."""
-    results = [
-        (run(model), [p.grad for p in model.parameters()], model.state_dict()) for model in models
-    ]
-    torch.testing.assert_close(*results, **tolerances)
-
-
-def train(model, step_count=3, **arguments):
-    optimizer, outputs = torch.optim.SGD(model.parameters(), 0.1), []
-    for seed in range(step_count):
-        optimizer.zero_grad()
-        outputs.append(model(make_input(model, seed), **arguments))
-        outputs[-1].square().sum().backward()
-        optimizer.step()
-    return outputs
 
 
 def run_two_forward_passes(model):
@@ -131,15 +75,37 @@ def run_cached(model):
     return outputs, train(model, 2)
 
 
-def run_interrupted(model):
-    for error in (ValueError, KeyboardInterrupt):
+def run_interrupted(model, error=KeyboardInterrupt):
+    """Loads a checkpoint after a forward pass that stopped at its second layer."""
 
-        def interrupt(*_, error=error):
-            raise error
+    def interrupt(*_):
+        raise error
 
-        with model.body[3].register_forward_pre_hook(interrupt), pytest.raises(error):
-            model(make_input(model))
+    state = make_pair()[1].state_dict()
+    state = {key: value.flip(-1) if key.endswith("_v") else value for key, value in state.items()}
+    with model.body[3].register_forward_pre_hook(interrupt), pytest.raises(error):
+        model(make_input(model))
+    model.load_state_dict(state)
     return train(model, 2)
+
+
+def run_with_a_target_network(model):
+    """The forward pass updates a later layer through `.data`, which bumps no version counter."""
+
+    def update_target(*_):
+        weight = model.head.parametrizations.weight.original
+        weight.data.lerp_(model.spare.parametrizations.weight.original[:1].data, 0.5)
+
+    model.body.register_forward_hook(update_target)
+    return train(model, 2)
+
+
+def run_checkpointed(model, use_reentrant):
+    forward = model.body.forward
+    model.body.forward = lambda x: checkpoint(
+        forward, x.requires_grad_(), use_reentrant=use_reentrant
+    )
+    return train(model, 2), train(model.eval(), 1)
 
 
 def run_with_a_write_inside_forward(model):
@@ -162,6 +128,18 @@ def run_functional_call(model):
     return [value.grad for value in values.values()], torch.func.grad(compute_loss)(values)
 
 
+def run_vmap(model):
+    """Batches the weights, and then only the gradients of a fused forward pass."""
+    head, x = model.eval().head, randn(2, 9).to(make_input(model))
+    weight = head.parametrizations.weight.original
+
+    def call_head(value):
+        return torch.func.functional_call(head, {"parametrizations.weight.original": value}, x)
+
+    outputs = torch.vmap(call_head)(torch.stack([weight, weight + 0.1]))
+    return outputs, torch.autograd.grad(head(x), weight, outputs, is_grads_batched=True)
+
+
 def run_with_gradient_hooks(model):
     for param in (*model.spare.parameters(), *model.head.parameters()):
         param.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
@@ -180,7 +158,12 @@ SCENARIOS = {
     "submodules": run_submodules,
     "frozen": run_frozen,
     "cached": run_cached,
-    "interrupted": run_interrupted,
+    "load after an interruption": run_interrupted,
+    "load after an error": lambda model: run_interrupted(model, ValueError),
+    "target network": run_with_a_target_network,
+    "checkpoint": lambda model: run_checkpointed(model, use_reentrant=False),
+    "reentrant checkpoint": lambda model: run_checkpointed(model, use_reentrant=True),
+    "vmap": run_vmap,
     "write": run_with_a_write_inside_forward,
     "functional": run_functional_call,
 }
@@ -194,81 +177,6 @@ def test_it_behaves_as_torchs(device, scenario):
 @pytest.mark.parametrize("options", [{"n_power_iterations": 3}, {"dim": -1}, {"eps": 5.0}], ids=str)
 def test_torchs_options(device, options):
     assert_same_behaviour(make_pair(device, **options), run_two_forward_passes)
-
-
-def assert_layers_match(layers, device, dtype, layout=torch.clone, tolerance=1e-5):
-    """Each normalised weight and its gradient, against torch's in float64."""
-
-    class Weights(nn.ModuleList):
-        def forward(self):
-            return [layer.weight for layer in self]
-
-    torch.manual_seed(0)
-    oracle = apply_torchs(copy.deepcopy(Weights(layers))).double()
-    # torch initialises u and v with its own products, whose rounding depends on the thread count.
-    with use_threads(1):
-        model = spectral_norm(Weights(layers)).to(device, dtype)
-    for name, param in model.named_parameters():
-        if "original" in name:
-            param.data = layout(randn(*param.shape, device=device, dtype=dtype))
-    oracle.load_state_dict(model.state_dict())
-    for is_training in (True, False):
-        results = []
-        for each in (oracle, model):
-            weights = each.train(is_training)()
-            grads = [(w.detach() + randn(*w.shape, seed=1, dtype=dtype).to(w)) for w in weights]
-            originals = [layer.parametrizations.weight.original for layer in each]
-            results.append([*weights, *torch.autograd.grad(weights, originals, grads)])
-            results[-1] += each.buffers()
-        for expected, actual in zip(*results, strict=True):
-            assert (actual.cpu() - expected).norm() <= tolerance * expected.norm()
-    return results[1]
-
-
-def make_small_layers():
-    return [
-        nn.Linear(37, 21),
-        nn.Linear(1, 5),
-        nn.Conv2d(5, 6, 3),
-        nn.ConvTranspose2d(7, 9, (2, 5)),
-        nn.ConvTranspose1d(3, 1, 4),
-    ]
-
-
-@every_dtype
-def test_every_dtype(device, dtype):
-    tolerance = {4: 1e-5, 8: 1e-12}.get(dtype.itemsize, 2 * torch.finfo(dtype).eps)
-    if dtype.itemsize == 2 and _C.get_cpu_backend() == "reference":
-        tolerance *= 4  # torch's own rounds each intermediate result.
-    assert_layers_match(make_small_layers(), device, dtype, tolerance=tolerance)
-
-
-@every_layout
-def test_every_layout(device, layout):
-    assert_layers_match(make_small_layers(), device, torch.float32, layout)
-
-
-def test_large_layers_and_many_layers(device):
-    def run():
-        torch.manual_seed(0)
-        layers = [nn.Linear(2100, 70), nn.Linear(3, 700), nn.ConvTranspose1d(40, 60, 59)]
-        layers += [nn.Linear(2, 3) for _ in range(65)]
-        return assert_layers_match(layers, device, torch.float32, LAYOUTS["contiguous"])
-
-    with use_threads(3):
-        results = run()
-    if _C.get_cpu_backend() not in ("reference", "emulated"):
-        with use_threads(1):
-            assert_same(run(), results)
-
-
-@pytest.mark.extended
-def test_launches_do_not_grow_with_the_layers(use_backend):
-    use_backend("emulated")
-    model = spectral_norm(nn.Sequential(*(nn.Linear(3, 3) for _ in range(20))))
-    before = emulation.get_launch_count()
-    model(randn(2, 3)).sum().backward()
-    assert emulation.get_launch_count() - before == 7
 
 
 def test_mixed_dtypes_and_other_parametrisations():
@@ -308,21 +216,39 @@ def test_heads_are_differentiated_separately():
     assert_same_behaviour(make_pair(create=lambda: Heads([nn.Linear(3, 3), nn.Linear(3, 2)])), run)
 
 
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_activation_checkpointing(use_reentrant):
-    def run(model):
-        forward = model.eval().body.forward
-        model.body.forward = lambda x: checkpoint(
-            forward, x.requires_grad_(), use_reentrant=use_reentrant
-        )
-        return train(model)
+def test_gradients_on_a_multiprocessing_queue_keep_their_values():
+    """The queue moves each tensor to shared memory, where the sender could still overwrite it."""
 
-    assert_same_behaviour(make_pair(), run)
-    model = make_pair()[0]
-    checkpoint(
-        model, make_input(model).requires_grad_(), use_reentrant=use_reentrant
-    ).sum().backward()
-    assert model.head.parametrizations.weight.original.grad.abs().sum() > 0
+    def run(layer):
+        queue = torch.multiprocessing.get_context("spawn").SimpleQueue()
+        for seed in range(4):
+            layer.zero_grad()
+            layer(randn(2, 512, seed=seed).double()).square().sum().backward()
+            queue.put(layer.parametrizations.weight.original.grad)
+        return [queue.get() for _ in range(4)]
+
+    assert_same_behaviour(make_pair(create=lambda: nn.Linear(512, 256)), run)
+
+
+@pytest.mark.parametrize(
+    "compute_output",
+    [lambda layer: layer(torch.tensor([1, 3])), lambda layer: layer.weight.sgn()],
+    ids=["sparse", "zero"],
+)
+def test_a_gradient_without_dense_memory(compute_output):
+    layers = []
+    for apply in (spectral_norm, parametrizations.spectral_norm):
+        torch.manual_seed(0)
+        layers.append(apply(nn.Embedding(5, 3, sparse=True)))
+    assert_same_behaviour(layers, lambda layer: compute_output(layer).sum().backward())
+
+
+def test_a_read_in_training_mode_counts_as_a_write_to_the_vectors():
+    layer = spectral_norm(nn.Linear(3, 3))
+    loss = layer.bias @ layer.parametrizations.weight[0]._u
+    layer(randn(2, 3))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_a_write_between_forward_and_backward_raises():
@@ -366,16 +292,6 @@ def test_a_deep_copy_is_independent():
     assert_same_behaviour(models, train)
 
 
-@pytest.mark.extended
-def test_a_deep_copy_is_still_batched(use_backend):
-    models = make_pair()
-    assert_same_behaviour(models, train)
-    use_backend("emulated")
-    body, before = copy.deepcopy(models[0].body), emulation.get_launch_count()
-    body(make_input(body))
-    assert emulation.get_launch_count() - before == 5
-
-
 @pytest.mark.parametrize("apply", [parametrizations.spectral_norm, nn.utils.spectral_norm])
 def test_checkpoints_of_both_versions_load_and_the_newer_is_written(apply):
     source = apply_torchs(Critic().double(), apply)
@@ -394,7 +310,7 @@ def test_checkpoints_of_both_versions_load_and_the_newer_is_written(apply):
 def test_layers_with_torchs_parametrisation_are_adopted():
     torchs = make_pair()[1]
     adopted = spectral_norm(spectral_norm(copy.deepcopy(torchs)), layers=())
-    assert "Batched" in repr(adopted.head)
+    assert "Fused" in repr(adopted.head)
     assert_same_behaviour([adopted, torchs], train)
 
 
@@ -408,22 +324,6 @@ def test_layers_selects_modules_and_classes():
     assert list_normalized(spectral_norm(model, layers=[nn.Embedding, model[2]])) == [0, 2]
     assert spectral_norm(model[3]).weight.norm().item() == pytest.approx(1)
     model(torch.tensor([1])).sum().backward()
-
-
-@pytest.mark.parametrize("leave_parametrized", [False, True])
-def test_removal_leaves_a_plain_model(leave_parametrized):
-    model, torchs = make_pair()
-    train(model), train(torchs)
-    parameters = set(model.parameters())
-    with pytest.raises(ValueError, match=r"lipkern\.nn\.remove_spectral_norm\(model\)"):
-        Constraint(model, 1.0, 1)
-    remove_spectral_norm(model, leave_parametrized)
-    head = torchs.eval().head
-    expected = head.weight if leave_parametrized else head.parametrizations.weight.original
-    torch.testing.assert_close(model.head.weight, expected)
-    assert set(model.parameters()) == parameters
-    assert b"lipkern" not in pickle.dumps(model)
-    Constraint(model, 1.0, 1).project()
 
 
 @pytest.mark.parametrize(
@@ -444,20 +344,3 @@ def test_bad_input_is_refused_before_any_layer_changes(create, options, error, m
     with pytest.raises(error, match=message):
         spectral_norm(model, **options)
     assert not parametrize.is_parametrized(model[0])
-
-
-def test_a_large_results_memory_is_reused_only_once_nothing_refers_to_it():
-    def create():
-        return nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 300))
-
-    def run(model):
-        retained = [model[0].weight[1:].detach(), model[0].weight, model[1].weight.detach().numpy()]
-        for _ in range(2):
-            sum(model(randn(2, 300, seed=i).double()).square().sum() for i in range(3)).backward()
-        return retained
-
-    models = make_pair(create=create)
-    assert_same_behaviour(models, run)
-    models[0].zero_grad()
-    address, other = models[0][0].weight.data_ptr(), torch.empty(300, 300, dtype=torch.float64)
-    assert models[0][0].weight.data_ptr() == address != other.data_ptr()

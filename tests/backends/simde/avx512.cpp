@@ -40,6 +40,7 @@ __m256i emulate_cvtps_ph(__m512 value) {
 #define _mm512_cvtph_ps emulate_cvtph_ps
 #define _mm512_cvtepu16_epi32 emulate_cvtepu16_epi32
 #define _mm512_cvtps_pd emulate_cvtps_pd
+#define _mm512_stream_ps(address, value) (*reinterpret_cast<__m512*>(address) = (value))
 #define _mm512_cvtps_ph(value, rounding) emulate_cvtps_ph<rounding>(value)
 // With the largest error that the instruction may have.
 #define _mm512_rsqrt14_ps(value) ((1 - 0x1p-14f) / _mm512_sqrt_ps(value))

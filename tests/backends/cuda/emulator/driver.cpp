@@ -145,22 +145,20 @@ void run_projections() {
   run_projection(many, 0, Method::rescale, false);
 }
 
-// Each layer is {outer, rows, inner, taps}.
+// Each shape is {outer, rows, inner, taps}.
 void run_normalization(Dtype dtype, int iterations) {
   static const int shapes[][4] = {{1, 67, 70, 1}, {1, 2, 2051, 1}, {3, 5, 7, 1}, {1, 9, 6, 3}};
-  std::vector<NormalizedLayer> layers;
+  const auto create = [&](int64_t size) { return create_ones(dtype, size); };
   for (const auto& [outer, rows, inner, taps] : shapes) {
-    const auto create = [&](int64_t size) { return create_ones(dtype, size); };
-    const int size = outer * rows * inner;
-    NormalizedLayer layer{create(size), nullptr, create(size), create(rows), create(outer * inner),
-                          nullptr,      outer,   rows,         inner,        taps,
-                          iterations,   1e-12};
-    layer.saved = create_ones(get_compute_dtype(dtype), count_saved(layer));
-    layers.push_back(layer);
+    const int width = outer * inner, size = rows * width;
+    Normalization layer{create(size), nullptr,    create(size), create(rows), create(width),
+                        nullptr,      dtype,      outer,        rows,         inner,
+                        taps,         iterations, 1e-12};
+    layer.saved = create_ones(get_compute_dtype(dtype), layer.count_saved());
+    cuda::kernels.normalize_weight(context, layer);
+    layer.grad = create(size);
+    cuda::kernels.normalize_weight(context, layer);
   }
-  cuda::kernels.normalize_weights(context, dtype, layers);
-  for (NormalizedLayer& layer : layers) layer.grad = create_ones(dtype, layer.size());
-  cuda::kernels.normalize_weights(context, dtype, layers);
 }
 
 void run_group_sort(Dtype dtype, int size, int inner) {
