@@ -11,7 +11,7 @@ import hashlib
 import inspect
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, override
 
 import torch
@@ -57,11 +57,14 @@ class Fingerprint(NamedTuple):
 
 
 def compute_fingerprint(
-    function: Callable[..., Any], inputs: tuple[Any, ...], locator: ModuleLocator
+    function: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    locator: ModuleLocator,
+    state: Sequence[Tensor] = (),
 ) -> Fingerprint:
-    """The floating-point tensors in `inputs` are the variables."""
+    """The floating-point tensors in `inputs` are variables, as is `state`, which calls change."""
     tracker = _LabelTracker(locator)
-    for index, x in enumerate(filter(is_float, tree_leaves(inputs))):
+    for index, x in enumerate([*filter(is_float, tree_leaves(inputs)), *state]):
         tracker.assign_labels(x, f"input {index}")
     try:
         with _AccessMonitor(tracker), tracker:
@@ -99,9 +102,9 @@ class _LabelTracker(TorchDispatchMode):
         if self.depends_on_input(operands):
             self.report_error(
                 operation.replace("_local_scalar_dense", "a conversion to a number or bool"),
-                "it reads input-dependent values or random numbers into Python, so torch.export "
-                "cannot trace all of its branches. If you can prove a bound for the module, "
-                "register it with register_bound",
+                "it reads input-dependent values, random numbers or changing buffers into Python, "
+                "so torch.export cannot trace all of its branches. If you can prove a bound for "
+                "the module, register it with register_bound",
             )
 
     def get_labels(self, x: Tensor) -> Tensor:
@@ -126,7 +129,7 @@ class _LabelTracker(TorchDispatchMode):
     def hash_tensor(self, x: Tensor) -> int:
         labels = self._labels.get(storage) if (storage := _get_storage(x)) is not None else None
         if labels is None:
-            return hash((x.dtype, x.shape, _hash_values(x)))
+            return hash((x.dtype, x.shape, hash_values(x)))
         if not (isinstance(labels, range) and _spans_storage(x) and len(labels) == x.numel()):
             labels = self.get_labels(x)
         return hash((x.dtype, x.shape, _hash_labels(labels)))
@@ -201,13 +204,13 @@ def _hash_labels(labels: Tensor | range) -> int:
     if isinstance(labels, Tensor):
         flat = labels.reshape(-1)
         if not (flat.diff() == 1).all():
-            return _hash_values(flat)
+            return hash_values(flat)
         start = int(flat[0]) if len(flat) else 0
         labels = range(start, start + len(flat))
     return hash(labels)
 
 
-def _hash_values(x: Tensor) -> int:
+def hash_values(x: Tensor) -> int:
     is_plain = type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.layout == torch.strided
     if not (is_plain and x.is_contiguous() and x.data_ptr()) or x.is_conj() or x.is_neg():
         x = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.to_dense())

@@ -28,10 +28,6 @@ def to_float64(layer: Layer) -> Layer:
     return layer._replace(weight=layer.weight.double())
 
 
-def compute_layer_upper_bound(layer: Layer, p: float) -> float:
-    return compute_folded_upper_bounds(layer, [], p)[0]
-
-
 def compute_folded_upper_bounds(layer: Layer, norms: Sequence[Layer], p: float) -> list[float]:
     """The bound of `layer`, then its bound, perhaps not finite, with each batch norm folded in."""
     if layer.geometry.kind == DIAGONAL:

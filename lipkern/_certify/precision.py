@@ -14,14 +14,12 @@ from .graph import Graph
 # this many, and few round numbers do.
 _ROUND_NUMBER_BITS = 5
 _MATMUL_OPS = ("linear", "matmul", "mm", "mv", "addmm", "registered")
-# For each device type: the names in `torch.backends`, and the code that restores full precision.
-_MATMUL_SETTINGS = {
-    "cpu": ("mkldnn", "matmul", "torch.set_float32_matmul_precision('highest')"),
-    "cuda": ("cuda", "matmul", "torch.set_float32_matmul_precision('highest')"),
-}
-_CONVOLUTION_SETTINGS = {
-    "cpu": ("mkldnn", "conv", "torch.backends.mkldnn.conv.fp32_precision = 'ieee'"),
-    "cuda": ("cudnn", "conv", "torch.backends.cudnn.allow_tf32 = False"),
+# By device type and operation: the module of `torch.backends`, and code that sets full precision.
+_SETTINGS = {
+    ("cpu", "matmul"): ("mkldnn", "torch.set_float32_matmul_precision('highest')"),
+    ("cuda", "matmul"): ("cuda", "torch.set_float32_matmul_precision('highest')"),
+    ("cpu", "conv"): ("mkldnn", "torch.backends.mkldnn.conv.fp32_precision = 'ieee'"),
+    ("cuda", "conv"): ("cudnn", "torch.backends.cudnn.allow_tf32 = False"),
 }
 
 
@@ -31,8 +29,8 @@ class Arithmetic(NamedTuple):
     device_type: str = "cpu"
     low_precision_step: str | None = None
     """A description of the first step that has fewer than 32 bits."""
-    has_float32_matmul: bool = True
-    has_float32_convolution: bool = False
+    float32_operations: tuple[str, ...] = ("matmul",)
+    """The operations in `_SETTINGS` that the model may run in float32."""
 
 
 def describe_arithmetic(graph: Graph) -> Arithmetic:
@@ -43,9 +41,10 @@ def describe_arithmetic(graph: Graph) -> Arithmetic:
         if step.dtype.itemsize < 4
     )
     names = {step.name for step in graph.steps if step.dtype == torch.float32}
-    has_convolution = any(name.startswith("conv") for name in names)
-    has_matmul = has_convolution or not names.isdisjoint(_MATMUL_OPS)
-    return Arithmetic(graph.device_type, next(descriptions, None), has_matmul, has_convolution)
+    operations: tuple[str, ...] = () if names.isdisjoint(_MATMUL_OPS) else ("matmul",)
+    if any(name.startswith("conv") for name in names):  # Some kernels use a matrix product.
+        operations = ("matmul", "conv")
+    return Arithmetic(graph.device_type, next(descriptions, None), operations)
 
 
 def check_precision(logits: Tensor, arithmetic: Arithmetic) -> None:
@@ -53,15 +52,13 @@ def check_precision(logits: Tensor, arithmetic: Arithmetic) -> None:
         _reject(f"logits.dtype is {logits.dtype}")
     if arithmetic.low_precision_step:
         _reject(arithmetic.low_precision_step, "and certify it again")
-    for device_type in {arithmetic.device_type, logits.device.type} & {"cpu", "cuda"}:
-        if torch.is_autocast_enabled(device_type):
-            _reject("autocast is enabled", "and call compute_radii outside autocast")
-        for is_used, (backend, operation, remedy) in (
-            (arithmetic.has_float32_matmul, _MATMUL_SETTINGS[device_type]),
-            (arithmetic.has_float32_convolution, _CONVOLUTION_SETTINGS[device_type]),
-        ):
+    device_types = {arithmetic.device_type, logits.device.type}
+    if any(map(torch.is_autocast_enabled, device_types)):
+        _reject("autocast is enabled", "and call compute_radii outside autocast")
+    for (device_type, operation), (backend, remedy) in _SETTINGS.items():
+        if device_type in device_types and operation in arithmetic.float32_operations:
             precision = getattr(getattr(torch.backends, backend), operation).fp32_precision
-            if is_used and precision not in ("none", "ieee"):
+            if precision not in ("none", "ieee"):
                 setting = f"torch.backends.{backend}.{operation}.fp32_precision"
                 _reject(f"{setting} is {precision!r}", f"after {remedy}")
     for dtype in (torch.bfloat16, torch.float16):

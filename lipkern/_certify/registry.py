@@ -7,6 +7,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils.hooks import RemovableHandle
 
 from .._utils.compat import get_version, tree_leaves, tree_map_only
-from .locations import ModuleLocation, ModuleLocator
+from .locations import ModuleLocator
 
 type _Mode = Literal["eager", "record", "placeholder"]
 type Bound = float | Callable[[Any, float, torch.Size], float | Tensor]
@@ -87,42 +88,33 @@ def _make_fake_result(input: Tensor, call: int, shape: list[int], dtype: torch.d
     return input.new_empty(shape, dtype=dtype)
 
 
-class _Interceptor(functools.partial[Any]):
-    """A `forward` that a `CallRecorder` installed. A nested call of `certify` finds these."""
-
-
 class CallRecorder:
     """Records the calls of an isolated model's registered modules, or replaces them."""
 
     def __init__(self, model: nn.Module, locator: ModuleLocator) -> None:
         self.calls: list[RegisteredCall] = []
+        self._model, self._locator = model, locator
         self._mode: _Mode = "eager"
         self._call_count = 0
         self._error: ValueError | None = None
-        bounds = dict(_registered_bounds.values())
-        for module in model.modules():
-            module_type = type_before_parametrizations(module)
-            # A bound is for the class's `forward`, so one that the instance replaces is traced.
-            is_replaced = "forward" in vars(module) and type(module.forward) is not _Interceptor
-            if module_type in bounds and not is_replaced:
-                location = locator.get_location(module)
-                module.forward = _Interceptor(
-                    self._intercept, module, module.forward, bounds[module_type], location
-                )
 
     @contextlib.contextmanager
-    def use_mode(self, mode: _Mode) -> Iterator[None]:
-        previous = self._mode, self._call_count
+    def intercept_calls(self, mode: _Mode) -> Iterator[None]:
+        bounds = dict(_registered_bounds.values())
         self._mode, self._call_count = mode, 0
-        try:
+        with contextlib.ExitStack() as stack:
+            for module in self._model.modules():
+                bound = bounds.get(type_before_parametrizations(module))
+                # A bound is for the class's `forward`, so one that the instance replaces is traced.
+                if bound is not None and "forward" not in vars(module):
+                    forward = functools.partial(self._intercept, module, module.forward, bound)
+                    stack.enter_context(mock.patch.object(module, "forward", forward))
             yield
-        finally:
-            self._mode, self._call_count = previous
-        if self._error:  # the model caught it
+        if self._error:  # The model caught it.
             raise self._error
 
-    def _reject(self, location: ModuleLocation, reason: str) -> NoReturn:
-        self._error = location.make_error("a registered module", reason)
+    def _reject(self, module: nn.Module, reason: str) -> NoReturn:
+        self._error = self._locator.get_location(module).make_error("a registered module", reason)
         raise self._error
 
     def _intercept(
@@ -130,7 +122,6 @@ class CallRecorder:
         module: nn.Module,
         forward: Callable[..., Any],
         bound: Bound,
-        location: ModuleLocation,
         /,
         *args: Any,
         **kwargs: Any,
@@ -139,7 +130,7 @@ class CallRecorder:
             return forward(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if len(tensors) != 1:
-            self._reject(location, f"it takes {len(tensors)} tensors, not one")
+            self._reject(module, f"it takes {len(tensors)} tensors, not one")
         if self._mode == "placeholder":
             index, result = self._call_count, self.calls[self._call_count].result
             self._call_count += 1
@@ -147,14 +138,14 @@ class CallRecorder:
 
         def run(x: Tensor) -> Tensor:
             new_args, new_kwargs = tree_map_only(Tensor, lambda _: x, (args, kwargs))
-            with self.use_mode("eager"):  # this module's bound covers its submodules
+            with mock.patch.object(self, "_mode", "eager"):  # The bound covers the submodules.
                 return forward(*new_args, **new_kwargs)
 
         x = tensors[0].clone()
         version, result = get_version(x), run(x)
         if not isinstance(result, Tensor):
-            self._reject(location, "it does not return one tensor")
+            self._reject(module, "it does not return one tensor")
         if get_version(x) != version or result.untyped_storage() is x.untyped_storage():
-            self._reject(location, "it changes its input or returns a view")
+            self._reject(module, "it changes its input or returns a view")
         self.calls.append(RegisteredCall(module, bound, run, x, result))
         return result

@@ -11,10 +11,11 @@ from torch.export import ExportedProgram
 from .._ops.group_sort import trace_as_one_op
 from .._utils.compat import tree_map, tree_map_only
 from .constants import ExportRoot
-from .dataflow import compute_fingerprint
+from .dataflow import Fingerprint, compute_fingerprint, hash_values
 from .functionalize import functionalize_program
 from .graph import Graph, flatten_tensors
 from .locations import ModuleLocator
+from .module_state import isolate_module_state
 from .reader import GraphReader, get_tensors, is_float, run_program
 from .registry import CallRecorder
 
@@ -29,17 +30,21 @@ type _Sample = tuple[_Inputs, Any]
 def trace_model(model: nn.Module, example: _Inputs) -> Graph:
     """Call it inside `isolate_module_state` and without gradients."""
     probes = _make_probes(example)
-    samples = _run_probes(model, probes)
     locator = ModuleLocator(model)
-    # The probes ran any compiled code. Tracing needs the Python code that it was compiled from.
+    recorder = CallRecorder(model, locator)
+    # The probes run any compiled code. Tracing needs the Python code that it was compiled from.
+    with torch.compiler.set_stance("force_eager"):
+        fingerprint = _fingerprint_first_call(model, probes[0], recorder, locator)
+    samples = _run_probes(model, probes)
     with torch.compiler.set_stance("force_eager"):
         mixes_batch = _detect_batch_mixing(model, samples[0], samples[-1])
-        recorder = CallRecorder(model, locator)
-        with recorder.use_mode("record"):
-            model(*_clone(probes[0]))
         root = ExportRoot(model, _clone(probes[0]))
-        with trace_as_one_op():
-            program, mismatch = _export_and_compare(root, probes[0], recorder, locator)
+        try:
+            program, exported_fingerprint = _export(root, probes[0], recorder, locator)
+        except Exception as error:
+            raise fingerprint.error or locator.make_tracing_error(error) from error
+    # A mismatch is not raised here, since the rules' errors are more specific.
+    mismatch = fingerprint.find_difference(exported_fingerprint, locator.root)
     for inputs, expected in reversed(samples):  # the graph is built from the first probe
         reader = GraphReader(root, recorder, locator)
         outputs = reader.read_program(program, _clone(inputs))
@@ -64,12 +69,30 @@ def trace_model(model: nn.Module, example: _Inputs) -> Graph:
     )
 
 
+def _fingerprint_first_call(
+    model: nn.Module, inputs: _Inputs, recorder: CallRecorder, locator: ModuleLocator
+) -> Fingerprint:
+    """Also records the registered calls. The model's state is the same afterwards.
+
+    The export traces a later call, so a model that initialises itself from its first input differs.
+    """
+    with isolate_module_state(model):
+        try:
+            with recorder.intercept_calls("record"):
+                model(*_clone(inputs))
+        except RuntimeError as error:
+            raise ValueError(f"the model does not run on example_input: {error}") from error
+        hashes = {name: hash_values(x) for name, x in model.named_buffers()}
+        model(*_clone(inputs))
+        changed = {name for name, x in model.named_buffers() if hashes.get(name) != hash_values(x)}
+    with isolate_module_state(model), recorder.intercept_calls("placeholder"), trace_as_one_op():
+        state = [x for name, x in model.named_buffers() if name in changed]
+        return compute_fingerprint(model, _clone(inputs), locator, state)
+
+
 def _run_probes(model: nn.Module, probes: list[_Inputs]) -> list[_Sample]:
     """Calls the model as its user does. The first probe runs with and without gradients."""
-    try:
-        samples = [(probes[0], _clone(model(*_clone(probes[0]))))]
-    except RuntimeError as error:
-        raise ValueError(f"the model does not run on example_input: {error}") from error
+    samples = [(probes[0], _clone(model(*_clone(probes[0]))))]
     for inputs in probes:
         with contextlib.suppress(Exception):  # a registered module may check its input's range
             with torch.set_grad_enabled(inputs is probes[0]):
@@ -124,28 +147,19 @@ def _make_probes(example: _Inputs) -> list[_Inputs]:
     return [make_probe(weight, std) for weight, std in _PROBE_WEIGHTS_AND_STDS if std * eps < 0.1]
 
 
-def _export_and_compare(
+def _export(
     root: ExportRoot, inputs: _Inputs, recorder: CallRecorder, locator: ModuleLocator
-) -> tuple[ExportedProgram, ValueError | None]:
-    """The functional program, and how its dataflow differs from eager mode's, if it does.
-
-    A difference is returned and not raised, since the rules' errors are more specific.
-    """
-    with recorder.use_mode("placeholder"):
-        expected = compute_fingerprint(root.model, _clone(inputs), locator)
-    try:
-        with warnings.catch_warnings(), recorder.use_mode("placeholder"):
-            warnings.simplefilter("ignore")  # the eager runs have shown the model's own warnings
-            program = torch.export.export(root, _clone(inputs), strict=False)
-            _remove_inactive_dropout(program.graph)
-            program.graph_module.recompile()
-            actual = compute_fingerprint(
-                lambda *args: run_program(program, args), _clone(inputs), locator
-            )
-            functional_program = functionalize_program(program)
-    except Exception as error:
-        raise expected.error or locator.make_tracing_error(error) from error
-    return functional_program, expected.find_difference(actual, locator.root)
+) -> tuple[ExportedProgram, Fingerprint]:
+    """The functional program, and its fingerprint."""
+    with warnings.catch_warnings(), recorder.intercept_calls("placeholder"), trace_as_one_op():
+        warnings.simplefilter("ignore")  # The eager runs have shown the model's own warnings.
+        program = torch.export.export(root, _clone(inputs), strict=False)
+        _remove_inactive_dropout(program.graph)
+        program.graph_module.recompile()
+        fingerprint = compute_fingerprint(
+            lambda *args: run_program(program, args), _clone(inputs), locator
+        )
+        return functionalize_program(program), fingerprint
 
 
 def _remove_inactive_dropout(graph: fx.Graph) -> None:

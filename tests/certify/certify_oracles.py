@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from lipkern._certify.api import certify_graph
+from lipkern._certify.layer_bounds import compute_folded_upper_bounds
 from lipkern._certify.module_state import isolate_module_state
 from lipkern._certify.trace import trace_model
 
@@ -37,6 +38,10 @@ def certify_all_norms(model, *inputs, search_steps=4):
     graph = export_graph(model, *inputs)
     with torch.no_grad():
         return {p: certify_graph(graph, p, search_steps, progress=False) for p in NORM_ORDERS}
+
+
+def compute_layer_upper_bound(layer, p):
+    return compute_folded_upper_bounds(layer, [], p)[0]
 
 
 def compute_matrix_norm(matrix, p):

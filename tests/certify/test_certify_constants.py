@@ -64,7 +64,20 @@ def raise_in_export(_, x):
     return x
 
 
+def branch_on_counter(self, x):
+    self.std += 1
+    return x if self.std.max() < 1000 else 50 * x
+
+
+def initialize_from_first_input(self, x):
+    if not hasattr(self, "scale"):
+        self.scale = 1 / x.std()
+    return x * self.scale
+
+
 REJECTED = {
+    "counter": (branch_on_counter, "changing buffers"),
+    "initialisation": (initialize_from_first_input, "keep state between calls"),
     "input": (lambda _, x: x if x.max() < 1e20 else 50 * x, "input-dependent values"),
     "overwritten constant": (branch_on_overwritten_constant, "input-dependent values"),
     "rare random branch": (lambda _, x: 50 * x if torch.rand(()) < 1e-6 else x, "random numbers"),

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from certify_oracles import (
     ROUNDING_FACTOR,
     LambdaModule,
+    compute_layer_upper_bound,
     compute_matrix,
     compute_matrix_norm,
     sample_jacobians,
@@ -15,7 +16,7 @@ from torch import nn
 from lipkern import certify
 from lipkern._certify import lag_gram, spectral
 from lipkern._certify.convolution import convolve_2d
-from lipkern._certify.layer_bounds import compute_layer_lower_bound, compute_layer_upper_bound
+from lipkern._certify.layer_bounds import compute_layer_lower_bound
 from lipkern._layers.resolution import resolve_layer
 
 CONVOLUTIONS = [

@@ -9,6 +9,7 @@ from certify_oracles import (
     NORM_ORDERS,
     ROUNDING_FACTOR,
     certify_all_norms,
+    compute_layer_upper_bound,
     compute_matrix,
     compute_matrix_norm,
     randomize_batch_norms,
@@ -20,7 +21,6 @@ from torch import nn
 from lipkern._certify import spectral
 from lipkern._certify.layer_bounds import (
     compute_layer_lower_bound,
-    compute_layer_upper_bound,
     fold_batch_norm,
 )
 from lipkern._certify.spectral import compute_spectral_bound

@@ -130,6 +130,16 @@ def test_probes_run_the_compiled_code():
         compute_upper(torch.compile(nn.Linear(8, 2), backend=compile_incorrectly))
 
 
+def test_hook_that_the_compiled_code_ignores_is_rejected():
+    layer = nn.Linear(8, 2)
+    model = torch.compile(nn.Sequential(layer), backend="eager").eval()
+    expected = model(X)
+    layer.register_forward_hook(lambda _, args, output: 0.1 * output)
+    assert model(X).equal(expected)  # torch.compile has no guard on hooks
+    with pytest.raises(ValueError, match="does not reproduce"):
+        compute_upper(model)
+
+
 def test_branch_on_grad_mode_is_rejected():
     with pytest.raises(ValueError, match="gradients are enabled"):
         compute_upper(LambdaModule(lambda _, x: 5 * x if torch.is_grad_enabled() else x))
