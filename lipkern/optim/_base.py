@@ -1,9 +1,10 @@
 """What the Langevin optimisers share: the `torch.optim` contract around a step plan."""
 
+import copy
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, ClassVar, override
+from typing import Any, ClassVar, Self, override
 
 import torch
 from torch import Tensor
@@ -29,7 +30,9 @@ REQUIRED: Any = inspect.Parameter.empty
 class LangevinOptimizer(Optimizer, HasRanks):
     _config_type: ClassVar[type[RuleConfig]]
     _identifying_option: ClassVar[str]
-    """One that no other kind of optimiser has in its checkpoints."""
+    """An option that no other kind of optimiser has in its checkpoints."""
+    _unseeded_indices: tuple[int, ...] = ()
+    """The indices of the groups that were created without a seed."""
 
     def __init__(self, params: ParamsT, process_group: Any, **defaults: Any) -> None:
         if defaults.get("sigma") is REQUIRED:
@@ -75,6 +78,8 @@ class LangevinOptimizer(Optimizer, HasRanks):
                     f"parameters must be float32, float64, bfloat16 or float16, got {param.dtype}"
                 )
         refuse_fsdp1(group["params"])
+        if group["seed"] is None:
+            self._unseeded_indices += (len(self.param_groups),)
         self.param_groups.append(group)
         self._zero_watch = self._zero_watch or watch_for_zero(self, LangevinOptimizer._join_zero)
 
@@ -103,7 +108,18 @@ class LangevinOptimizer(Optimizer, HasRanks):
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_ranks": self._ranks}
+        self._adapt_state()
+        attributes = {"_ranks": self._ranks, "_unseeded_indices": self._unseeded_indices}
+        return super().__getstate__() | attributes
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy draws its own seed for each group that was created without one."""
+        result = memo[id(self)] = type(self).__new__(type(self))
+        result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        for index, group in enumerate(result.param_groups):
+            if index in self._unseeded_indices:
+                group["seed"] = None
+        return result
 
     @override
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -114,6 +130,7 @@ class LangevinOptimizer(Optimizer, HasRanks):
 
     @override
     def state_dict(self) -> dict[str, Any]:
+        self._adapt_state()
         saved = super().state_dict()
         if self._was_rewound():  # The seeds that the next step will use.
             renew_seeds(saved["param_groups"], self._used_seeds)
@@ -177,13 +194,13 @@ class LangevinOptimizer(Optimizer, HasRanks):
         self._update_parameters()
         return loss
 
-    def _check_parameters(self) -> None:
-        """Raises if the next step must not run."""
+    def _adapt_state(self) -> None:
+        """Updates the state after the groups' options were edited."""
 
     # The step is already fused, so a compiler would only add guards.
     @disable_dynamo
     def _update_parameters(self) -> None:
-        self._check_parameters()
+        self._adapt_state()
         if self._zero_watch:
             self._zero_watch = self._zero_watch.remove()  # type: ignore[func-returns-value]
         groups, create_config = self.param_groups, self._config_type.from_group

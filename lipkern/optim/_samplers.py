@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any, override
 
@@ -18,7 +19,6 @@ from .._core.rule_config import (
     average_square_,
     number,
 )
-from .._distributed.shards import get_local
 from .._plan.optimizer_state import complete_state
 from .._plan.step import Group
 from ._base import LangevinOptimizer
@@ -38,6 +38,10 @@ class SamplerConfig(RuleConfig):
     def _list_anchor(self) -> list[str]:
         return ["anchor"] * bool(self.localization)
 
+    def compute_preconditioner(self, state: Mapping[str, Tensor], step: Any) -> Tensor | None:
+        """P, to which the noise's variance is proportional, or None if it is 1."""
+        return None
+
     def compute_update(
         self, grad: Tensor, state: Mapping[str, Tensor], step: int, noise: Any
     ) -> Tensor:
@@ -51,6 +55,11 @@ class SamplerConfig(RuleConfig):
         if self.localization:
             grad = grad + self.localization * (theta - state["anchor"])
         return theta + self.compute_update(grad, state, step, xi * math.sqrt(float(self.sigma)))
+
+
+def _compute_initial_weight(step: Any, alpha: float, warmup_steps: float) -> Tensor:
+    """What remains of v's initial value of 1. The state's `square_avg` is the rest of v."""
+    return alpha ** torch.as_tensor(step, dtype=torch.float64).clamp(max=warmup_steps).floor()
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -68,6 +77,17 @@ class SGLDConfig(SamplerConfig):
         return ["square_avg"] * self.preconditioned + self._list_anchor()
 
     @override
+    def compute_preconditioner(self, state: Mapping[str, Tensor], step: Any) -> Tensor | None:
+        if not self.preconditioned:
+            return None
+        return (
+            (state["square_avg"] + _compute_initial_weight(step, self.alpha, self.warmup_steps))
+            .sqrt_()
+            .add_(self.eps)
+            .reciprocal_()
+        )
+
+    @override
     def compute_update(
         self, grad: Tensor, state: Mapping[str, Tensor], step: int, noise: Any
     ) -> Tensor:
@@ -75,8 +95,7 @@ class SGLDConfig(SamplerConfig):
         if self.preconditioned:
             if step <= self.warmup_steps:
                 average_square_(state["square_avg"], grad, self.alpha)
-            initial_weight = self.alpha ** int(min(step, self.warmup_steps))
-            rate = rate / ((state["square_avg"] + initial_weight).sqrt() + self.eps)
+            rate = rate * self.compute_preconditioner(state, step)
         return noise * (2 * rate) ** 0.5 - rate * grad
 
 
@@ -103,45 +122,6 @@ class SGHMCConfig(SamplerConfig):
 
 class Sampler(LangevinOptimizer):
     @override
-    def _initialize_transient_state(self) -> None:
-        super()._initialize_transient_state()
-        self._new_anchors: list[tuple[Tensor, Tensor]] = []
-
-    @override
-    def add_param_group(self, param_group: Group) -> None:
-        """With `localization`, the parameters' present values become their θ₀."""
-        super().add_param_group(param_group)
-        if not any(group["localization"] for group in self.param_groups):
-            return
-        # All of the state, since torch.distributed.checkpoint loads only what a state already has.
-        for group in self.param_groups:
-            config = self._config_type.from_group(group)
-            for param in group["params"]:
-                if param.requires_grad and not self.state.get(param):
-                    with torch.inference_mode(False):
-                        state = complete_state(param, {}, config.list_state_names(param))
-                    self.state[param] = state
-                    self._new_anchors += [(param, state["anchor"])] if "anchor" in state else []
-
-    @override
-    def _check_parameters(self) -> None:
-        if self._new_anchors and self._ranks.has_peers():
-            self._require_current_anchors()
-        self._new_anchors = []
-
-    def _require_current_anchors(self) -> None:
-        """Replicas with different anchors would diverge."""
-        for param, anchor in self._new_anchors:
-            is_used = self.state[param].get("anchor") is anchor and not self.state[param]["step"]
-            if is_used and not torch.equal(get_local(param).to(anchor.dtype), get_local(anchor)):
-                raise RuntimeError(
-                    f"a parameter has changed since {type(self).__name__} took it as the anchor of "
-                    "localization, as when DistributedDataParallel copies the first rank's: create "
-                    "the sampler after wrapping the model, or give an independent chain a "
-                    "process_group of one rank"
-                )
-
-    @override
     def _merge_group(self, current: Group, saved: Group) -> Group:
         if "temperature" not in saved:
             raise ValueError("the checkpoint is not from a sampler: it has no 'temperature'")
@@ -154,6 +134,9 @@ class Sampler(LangevinOptimizer):
         super()._check_group(group)
 
 
+_get_average_options = operator.itemgetter("preconditioned", "alpha", "warmup_steps")
+
+
 class SGLD(Sampler):
     """Stochastic gradient Langevin dynamics (Welling and Teh), or pSGLD (Li et al.).
 
@@ -164,14 +147,16 @@ class SGLD(Sampler):
         lr: A number or a tensor.
         temperature: A number or a tensor. `1 / N` samples a posterior from a mean loss over N
             examples.
-        localization: Adds `localization · (θ - θ₀)` to g, where θ₀ is the present parameters.
+        localization: Adds `localization · (θ - θ₀)` to g, where θ₀ is the parameters at the first
+            step.
         weight_decay: Adds `weight_decay · θ` to g: a Gaussian prior.
         preconditioned: P is `1 / (sqrt(v) + eps)` instead of 1, where v is a moving average of g²
             that starts at 1.
         alpha: The decay of v.
         eps: Limits P to `1 / eps`.
-        warmup_steps: v is frozen after these, since an adapting P biases the samples. `math.inf`
-            never freezes it.
+        warmup_steps: v is frozen after this many steps, since an adapting P biases the samples.
+            `math.inf` never freezes it. If a group's `preconditioned` is switched on later, the
+            steps so far are added to its `warmup_steps`.
         maximize: The gradients are those of a log density rather than of a loss.
         fused: Makes `GradScaler` leave unscaling and skipping to the step.
         seed, process_group: As in `LangevinAdam`.
@@ -202,6 +187,51 @@ class SGLD(Sampler):
             weight_decay=weight_decay, preconditioned=preconditioned, alpha=alpha, eps=eps,
             warmup_steps=warmup_steps, maximize=maximize, fused=fused, seed=seed,
         )  # fmt: skip
+
+    @override
+    def _initialize_transient_state(self) -> None:
+        super()._initialize_transient_state()
+        self._last_averages: list[tuple[bool, float, float]] = []
+        self._last_entry_count = 0
+
+    @override
+    def _accept_state(self) -> None:
+        super()._accept_state()
+        self._last_averages = []
+
+    @override
+    def _adapt_state(self) -> None:
+        averages = list(map(_get_average_options, self.param_groups))
+        entry_count = sum(map(len, self.state.values()))
+        if (averages, entry_count) == (self._last_averages, self._last_entry_count):
+            return
+        previous = self._last_averages + averages[len(self._last_averages) :]
+        for group, options in zip(self.param_groups, previous, strict=False):
+            self._check_group(group)
+            self._adapt_averages(group, *options[1:])
+        self._last_averages = list(map(_get_average_options, self.param_groups))
+        self._last_entry_count = entry_count
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _adapt_averages(self, group: Group, last_alpha: float, last_warmup_steps: float) -> None:
+        """Keeps v when its options change, and gives a new v a whole warm-up."""
+        states = {p: self.state[p] for p in group["params"] if "step" in self.state.get(p, ())}
+        if not group["preconditioned"]:
+            for state in states.values():  # An unfinished average cannot continue after a gap.
+                if "square_avg" in state and state["step"] < last_warmup_steps:
+                    del state["square_avg"]
+            return
+        new_steps = [int(state["step"]) for state in states.values() if "square_avg" not in state]
+        group["warmup_steps"] += max(new_steps, default=0)
+        if not new_steps and _get_average_options(group)[1:] == (last_alpha, last_warmup_steps):
+            return
+        for param, state in states.items():
+            previous = _compute_initial_weight(state["step"], last_alpha, last_warmup_steps)
+            current = _compute_initial_weight(state["step"], group["alpha"], group["warmup_steps"])
+            change = float((previous if "square_avg" in state else 1) - current)
+            state.update(complete_state(param, state, ["square_avg"]))
+            state["square_avg"].add_(change).clamp_(min=0)
 
 
 class SGHMC(Sampler):

@@ -331,11 +331,8 @@ def test_spectral_norm_under_ddp_is_torchs(world, branch_count):
 
 
 @parametrize_world(TWO)
-def test_an_anchor_from_before_ddps_broadcast_is_refused(world):
+def test_a_sampler_from_before_ddps_broadcast_has_the_same_anchor_on_every_rank(world):
     model = nn.Linear(4, 4)
     early = make_sampler("SGLD", model.parameters())
     DistributedDataParallel(model)
-    if world.rank == 1:
-        with pytest.raises(RuntimeError, match="create the sampler after wrapping"):
-            run_steps(early, 1)
-    assert_same_on_every_rank(run_steps(make_sampler("SGLD", model.parameters()), 3))
+    assert_same_on_every_rank(run_steps(early, 3))

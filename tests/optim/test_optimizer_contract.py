@@ -285,9 +285,11 @@ def test_a_zero_learning_rate_changes_nothing(device):
 
 
 @every_optimizer
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_continues_identically_and_independently(name, clone):
-    optimizer = make_optimizer(name, make_float64_parameters(), seed=None)
+@pytest.mark.parametrize(
+    ("clone", "seed"), [(copy.deepcopy, 7), (lambda x: pickle.loads(pickle.dumps(x)), None)]
+)
+def test_a_seeded_or_pickled_copy_continues_identically(name, clone, seed):
+    optimizer = make_optimizer(name, make_float64_parameters(), seed=seed)
     run_steps(optimizer, 2)
     optimizer_copy = clone(optimizer)
     with assert_unchanged(list_parameters(optimizer), optimizer):

@@ -189,20 +189,88 @@ def test_a_resumed_run_is_bit_identical_and_keeps_its_anchor(device, name, dtype
 
 
 @every_sampler
-def test_the_anchor_is_from_construction_and_from_the_addition_of_a_group(name):
+def test_the_anchor_is_the_parameter_at_its_first_step(name):
     first, second, free = params = make_parameters((5,), (3,), (2,))
-    sampler, anchors = make_sampler(name, [first], temperature=0.0), take_snapshot(first)
-    first.data += 1
-    second.data += 1
+    sampler = make_sampler(name, [first], temperature=0.0)
     sampler.add_param_group({"params": [second]})
     sampler.add_param_group({"params": [free], "localization": 0})
-    anchors += take_snapshot(second, free.data + 1)
-    for param in params:
+    sampler.load_state_dict(sampler.state_dict())  # As accelerate's prepare() does.
+    for param in params:  # Each is loaded directly before its own first step.
         param.data += 1
         param.grad = torch.zeros_like(param)
+        sampler.step()
+    expected = take_snapshot(first, second, free.data + 1)
+    for param in params:
+        param.data += 1
     for _ in range(600):
         sampler.step()
-    torch.testing.assert_close(params, anchors, rtol=0, atol=1e-3)
+    torch.testing.assert_close(params, expected, rtol=0, atol=1e-3)
+
+
+@every_sampler
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_deep_copies_of_an_unseeded_sampler_are_independent_chains(name, is_resumed):
+    sampler = make_sampler(name, make_parameters((4096,)), seed=None)
+    run_steps(sampler, 2)
+    if is_resumed:
+        saved, sampler = (
+            sampler.state_dict(),
+            make_sampler(name, make_parameters((4096,)), seed=None),
+        )
+        sampler.load_state_dict(saved)
+    first = copy.deepcopy(sampler)
+    chains = [sampler, first, copy.deepcopy(sampler), copy.deepcopy(first)]
+    without_noise = copy.deepcopy(sampler)
+    without_noise.param_groups[0]["temperature"] = 0.0
+    (drift,) = run_steps(without_noise, [2])
+    noise = torch.stack([(run_steps(chain, [2])[0] - drift).detach() for chain in chains])
+    assert (noise.corrcoef() - torch.eye(len(chains))).abs().max() < 5 / 4096**0.5
+
+
+def measure_preconditioner(sampler):
+    """P, from a step without noise on a gradient of 3."""
+    (param,) = sampler.param_groups[0]["params"]
+    param.data.zero_()
+    param.grad = torch.full_like(param, 3.0)
+    sampler.step()
+    return -param[0].item() / 3
+
+
+@pytest.mark.parametrize("switch_step", [2, 50])
+@pytest.mark.parametrize("event", ["switch", "switch_and_resume", "pause", "delete"])
+def test_a_late_preconditioner_gets_a_whole_warmup(device, switch_step, event):
+    def create_sampler(**options):
+        params = make_parameters((3,), device=device)
+        return SGLD(params, 1.0, temperature=0.0, alpha=0.5, warmup_steps=4, **options)
+
+    sampler = create_sampler(preconditioned=event in ("pause", "delete"))
+    for _ in range(switch_step):
+        measure_preconditioner(sampler)
+        sampler.param_groups[0]["preconditioned"] = event == "delete"
+    sampler.param_groups[0]["preconditioned"] = True
+    if event == "delete":
+        del next(iter(sampler.state.values()))["square_avg"]
+    if event == "switch_and_resume":
+        saved, sampler = sampler.state_dict(), create_sampler()
+        sampler.load_state_dict(saved)
+    expected = [(9 - 8 * 0.5 ** min(step, 4)) ** -0.5 for step in range(1, 8)]
+    assert [measure_preconditioner(sampler) for _ in expected] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected_square"),
+    [
+        ({"warmup_steps": 100}, 7.0),
+        ({"warmup_steps": 100, "alpha": 0.25}, 8.0),
+        ({"alpha": 0.1}, 5.0),
+    ],
+)
+def test_the_average_continues_when_its_options_change(device, options, expected_square):
+    params = make_parameters((3,), device=device)
+    sampler = SGLD(params, 1.0, temperature=0.0, preconditioned=True, alpha=0.5, warmup_steps=1)
+    assert [measure_preconditioner(sampler) for _ in range(9)] == pytest.approx([5**-0.5] * 9)
+    sampler.param_groups[0].update(options)
+    assert measure_preconditioner(sampler) == pytest.approx(expected_square**-0.5, rel=1e-5)
 
 
 @every_sampler
