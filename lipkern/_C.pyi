@@ -67,6 +67,13 @@ class LineEntry:
 class LineCall:
     unsupported: list[int]
     def launch(self) -> bool: ...
+    def reflect(
+        self,
+        weights: Sequence[Tensor],
+        starts: Sequence[Tensor | None],
+        momenta: Sequence[Tensor | None],
+        preconditioners: Sequence[Tensor | None],
+    ) -> bool: ...
 
 class LinePlan:
     def __init__(self, entries: Sequence[LineEntry] | None, method: Method) -> None: ...

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "group_sort.h"
+#include "reflection.h"
 #include "spectral_norm.h"
 #include "step.h"
 #include "sums.h"
@@ -72,6 +73,8 @@ struct LanczosConfig {
 struct Kernels {
   void (*langevin_step)(const Context&, const Step&);
   void (*project)(const Context&, const std::vector<Layer>&, const Projection&);
+  // `caps` is as in Projection.
+  void (*reflect)(const Context&, const std::vector<ReflectedLayer>&, const double* caps);
   // CPU only; the GPU's is in Triton.
   void (*lanczos)(const Context&, Dtype, const std::vector<Operator>&, const LanczosConfig&);
   // The backward pass if `grad` is set, otherwise the forward pass.

@@ -19,13 +19,14 @@ struct TapCount {
 // A dense array of [groups][rows][channels][taps], or [groups][rows][taps][channels].
 struct Layer {
   void* weight;
-  const void* extra;  // The variances, or TapCount[patterns][pattern_length].
+  const void* variances;          // A diagonal layer has one for each element.
+  const TapCount* pattern_table;  // [patterns][pattern_length]. If null, each tap counts once.
   int64_t groups, rows, channels;
-  int32_t taps, patterns, pattern_length;  // Without `extra`, one pattern counts each tap once.
+  int32_t taps, patterns, pattern_length;
   double eps, cap;
   int32_t slot;  // In Projection's arrays.
   Sum sum;
-  Dtype dtype, extra_dtype;
+  Dtype dtype, variance_dtype;
   bool channels_last;
   bool squares;            // A line's norm is the root of its sum of squares.
   bool disjoint_patterns;  // Each tap is in one pattern, once, so each pattern is a separate line.

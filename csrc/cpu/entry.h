@@ -7,6 +7,7 @@ namespace lipkern::LK_ISA {
 
 void langevin_step(const Context&, const Step&);
 void project(const Context&, const std::vector<Layer>&, const Projection&);
+void reflect(const Context&, const std::vector<ReflectedLayer>&, const double* caps);
 void lanczos(const Context&, Dtype, const std::vector<Operator>&, const LanczosConfig&);
 void normalize_weight(const Context&, const Normalization&);
 void permute_groups(const Context&, const GroupPermutation&);

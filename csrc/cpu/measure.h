@@ -72,7 +72,7 @@ void visit_gains(const Layer& layer, F f) {
     const int64_t count = min_int64(chunk, layer.rows - first);
     double weights[chunk + kLanes<double>], variances[chunk + kLanes<double>];
     copy_as_doubles(weights, layer.weight, layer.dtype, first, count);
-    copy_as_doubles(variances, layer.extra, layer.extra_dtype, first, count);
+    copy_as_doubles(variances, layer.variances, layer.variance_dtype, first, count);
     for (int64_t i = 0; i < count; i += kLanes<double>) {
       const Doubles gains = compute_diagonal_gain(layer, load(weights + i), load(variances + i));
       f(first + i, min_int64(kLanes<double>, count - i), magnitude(gains));
@@ -117,11 +117,11 @@ double measure_rows(const Layer& layer, int threads, const Update& update) {
 // `sums` has a column sum for each tap of `count` channels, in the weight's order.
 double find_largest_channel(const Layer& layer, const double* sums, int64_t count) {
   const int64_t taps = layer.taps;
-  if (!layer.extra) {
+  if (!layer.pattern_table) {
     if (taps == 1) return find_maximum(sums, count);
     return find_largest_row<double>({sums, count, taps, taps, sums + count * taps + kPadding});
   }
-  const auto* use = static_cast<const TapCount*>(layer.extra);
+  const auto* use = layer.pattern_table;
   const int64_t channel_stride = layer.channels_last ? 1 : taps;
   const int64_t tap_stride = layer.channels_last ? count : 1;
   double totals[kStrip + kPadding], largest = 0;

@@ -31,7 +31,7 @@ class ColumnProjector {
   // `threads` share each panel, if it is long.
   ColumnProjector(const Layer& layer, bool write, int threads)
       : layer_(layer),
-        table_(static_cast<const TapCount*>(layer.extra)),
+        table_(layer.pattern_table),
         end_(static_cast<const T*>(layer.weight) + layer.size()),
         write_(write),
         threads_(threads),

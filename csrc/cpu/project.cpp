@@ -89,7 +89,7 @@ double project_layer(const Layer& layer, const Projection& projection, int threa
   // Long lines keep their norms for the second pass, which skips those within the cap.
   const bool keeps_rows = layer.squares && layer.sum == Sum::rows && layer.width() >= 512;
   const bool keeps_columns = !layer.squares && layer.sum == Sum::columns && layer.taps == 1 &&
-                             !layer.extra && layer.rows >= 128 && method == Method::nearest;
+                             !layer.pattern_table && layer.rows >= 128 && method == Method::nearest;
   Buffer<double> buffer;
   double* const line_norms =
       !projection.measure || !(keeps_rows || keeps_columns)

@@ -153,6 +153,7 @@ LK_INLINE bool is_aligned(const void* pointer) {
 
 void langevin_step(const Context&, const Step&);
 void project(const Context&, const std::vector<Layer>&, const Projection&);
+void reflect(const Context&, const std::vector<ReflectedLayer>&, const double* caps);
 void normalize_weight(const Context&, const Normalization&);
 void permute_groups(const Context&, const GroupPermutation&);
 

@@ -258,7 +258,7 @@ struct Tile {
 
   // Sums each pattern of each active unit. Ends with a barrier.
   __device__ __forceinline__ void sum_lines() const {
-    const auto* table = static_cast<const TapCount*>(layer.extra);
+    const auto* table = layer.pattern_table;
     const int lanes = tiling.lanes, parts = tiling.parts, total = at.lines * layer.patterns * parts;
     const int warp_first = threadIdx.x / kWarp * kWarp / lanes;
     LK_NO_UNROLL
@@ -319,8 +319,8 @@ struct Tile {
       }
       if (layer.squares) norm = std::sqrt(norm);
       if (layer.sum == Sum::diagonal) {
-        norm = compute_diagonal_gain(layer, norm,
-                                     read(layer.extra, layer.extra_dtype, at.first_line + unit));
+        norm = compute_diagonal_gain(
+            layer, norm, read(layer.variances, layer.variance_dtype, at.first_line + unit));
       }
       shared.norms[unit] = norm;
       shared.thresholds[unit] += step;
@@ -332,7 +332,7 @@ struct Tile {
 
   // Applies the thresholds in shared memory. Returns whether any value changed, after a barrier.
   __device__ __forceinline__ bool shrink_lines() const {
-    const auto* table = static_cast<const TapCount*>(layer.extra);
+    const auto* table = layer.pattern_table;
     const int runs = layer.disjoint_patterns ? layer.pattern_length : layer.taps;
     const int lanes =
         tiling.lanes * (tiling.parts > 1 ? round_up_lanes(tiling.parts, kThreads / kWarp) : 1);

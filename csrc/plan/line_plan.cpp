@@ -27,8 +27,8 @@ bool describe_sum(Layer& layer, const LinePlan::Entry& entry, const TensorView& 
     const TensorView variance(extra, Name::of_layer("the running variance", layer.slot));
     variance.require_device(weight.device);
     variance.require_shape_of(weight);
-    layer.extra = variance.data;
-    layer.extra_dtype = variance.dtype();
+    layer.variances = variance.data;
+    layer.variance_dtype = variance.dtype();
     return weight.is_contiguous() && variance.is_contiguous();
   }
 
@@ -51,16 +51,16 @@ bool describe_sum(Layer& layer, const LinePlan::Entry& entry, const TensorView& 
     layer.rows /= entry.groups;
     if (!extra.is_none()) {
       const TensorView patterns(extra, Name::of_layer("the tap patterns", layer.slot));
-      layer.extra = patterns.data;
+      layer.pattern_table = reinterpret_cast<const TapCount*>(patterns.data);
       layer.patterns = int32_t(patterns.shape(0));
       layer.pattern_length = int32_t(patterns.shape(1));
       layer.disjoint_patterns = entry.disjoint_patterns;
     }
-    if (layer.channels_last && !layer.extra) {  // Taps are then additional rows.
+    if (layer.channels_last && !layer.pattern_table) {  // Taps are then additional rows.
       layer.rows *= taps;
     } else {
       layer.taps = int32_t(taps);
-      if (!layer.extra) layer.pattern_length = layer.taps;
+      if (!layer.pattern_table) layer.pattern_length = layer.taps;
     }
   }
   return weight.is_contiguous() || weight.is_channels_last();
@@ -70,7 +70,7 @@ bool describe_sum(Layer& layer, const LinePlan::Entry& entry, const TensorView& 
 void simplify_columns(Layer& layer) {
   if (layer.sum != Sum::columns) return;
   if (layer.rows == 1 && !layer.channels_last) layer.channels *= std::exchange(layer.groups, 1);
-  if (layer.extra || (layer.channels != 1 && (layer.rows != 1 || layer.taps == 1))) return;
+  if (layer.pattern_table || (layer.channels != 1 && (layer.rows != 1 || layer.taps == 1))) return;
   layer.sum = Sum::rows;
   const int64_t line_length = layer.rows * layer.taps;
   layer.rows = std::exchange(layer.groups, 1) * layer.channels;
@@ -173,6 +173,31 @@ bool LineCall::launch() const {
   return true;
 }
 
+bool LineCall::reflect(const py::list& weights, const py::list& starts, const py::list& momenta,
+                       const py::list& preconditioners) const {
+  if (!unsupported.empty()) return false;
+  std::vector<ReflectedLayer> tasks;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const TensorView weight(weights[i], Name::of_layer("the weight", i));
+    weight.require_dtype(get_compute_dtype(weight.dtype()));
+    const auto get_data = [&](py::handle object) -> void* {
+      if (object.is_none()) return nullptr;
+      const TensorView state(object, Name::of_layer("the sampler's state", i));
+      state.require_device(device);
+      state.require_dtype(weight.dtype());
+      state.require_shape_of(weight);
+      if (!state.has_layout_of(weight)) state.fail("must have the strides of the weight");
+      return state.data;
+    };
+    tasks.push_back(
+        {layers[i], get_data(starts[i]), get_data(momenta[i]), get_data(preconditioners[i])});
+  }
+  run_on_device(device, [&](const Context& context) {
+    get_kernels(device)->reflect(context, tasks, projection.caps);
+  });
+  return true;
+}
+
 void bind_line_plan(py::module_& module) {
   py::enum_<Sum>(module, "Sum")
       .value("ROWS", Sum::rows)
@@ -185,7 +210,8 @@ void bind_line_plan(py::module_& module) {
       .def(py::init<Sum, int, int64_t, double, bool, bool>());
   py::class_<LineCall>(module, "LineCall")
       .def_readonly("unsupported", &LineCall::unsupported)
-      .def("launch", &LineCall::launch);
+      .def("launch", &LineCall::launch)
+      .def("reflect", &LineCall::reflect);
   py::class_<LinePlan>(module, "LinePlan")
       .def(py::init<std::optional<std::vector<LinePlan::Entry>>, Method>())
       .def(

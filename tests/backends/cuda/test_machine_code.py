@@ -49,7 +49,9 @@ def count_wide_accesses(source, name):
     return [len(re.findall(rf"\b{op}G?\.E(?:\.\w+)*?\.128\b", code)) for op in ("LD", "ST")]
 
 
-@pytest.mark.parametrize("source", ["step.cu", "project.cu", "spectral_norm.cu", "group_sort.cu"])
+@pytest.mark.parametrize(
+    "source", ["step.cu", "project.cu", "reflection.cu", "spectral_norm.cu", "group_sort.cu"]
+)
 def test_no_kernel_spills_or_keeps_a_stack(source):
     report, kernels = compile_source(source)
     pattern = r"for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill"

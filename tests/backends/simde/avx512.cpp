@@ -53,6 +53,7 @@ __m256i emulate_cvtps_ph(__m512 value) {
 #include "cpu/lanczos.cpp"
 #include "cpu/parallel.cpp"
 #include "cpu/project.cpp"
+#include "cpu/reflection.cpp"
 #include "cpu/spectral_norm.cpp"
 #include "cpu/step.cpp"
 

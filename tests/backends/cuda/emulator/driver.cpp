@@ -77,6 +77,20 @@ struct Shape {
   int shift = 0;
 };
 
+Layer create_layer(const Shape& shape, Dtype dtype) {
+  Layer layer{};
+  layer.sum = shape.sum;
+  layer.groups = shape.groups;
+  layer.rows = shape.rows;
+  layer.channels = shape.channels;
+  layer.taps = shape.taps;
+  layer.patterns = layer.pattern_length = shape.taps > 1 ? 2 : 1;
+  layer.dtype = dtype;
+  layer.weight = create_ones(dtype, layer.size(), shape.shift);
+  if (shape.sum == Sum::diagonal) layer.variances = create_ones(layer.variance_dtype, layer.size());
+  return layer;
+}
+
 // With `is_fused`, as part of a step of SGD.
 void run_projection(const std::vector<Shape>& shapes, int variant, Method method, bool is_fused) {
   static const TapCount overlapping[2][2] = {{{0, 1}, {2, 2}}, {{1, 1}, {2, 1}}};
@@ -93,22 +107,13 @@ void run_projection(const std::vector<Shape>& shapes, int variant, Method method
             {norms.data(), Dtype::float32, true, method, counts.data(), {}, nullptr}};
   step.grad_scale.value = step.groups[0].lr.value = step.groups[0].sigma.value = 1;
   for (const Shape& shape : shapes) {
-    Layer layer{};
-    layer.sum = shape.sum;
-    layer.groups = shape.groups;
-    layer.rows = shape.rows;
-    layer.channels = shape.channels;
-    layer.taps = shape.taps;
-    layer.patterns = layer.pattern_length = shape.taps > 1 ? 2 : 1;
+    Layer layer = create_layer(shape, step.dtype);
     layer.slot = int32_t(step.layers.size());
-    layer.dtype = step.dtype;
     layer.channels_last = variant % 2 && shape.taps > 1;
     layer.disjoint_patterns = variant / 2 && shape.taps > 1;
     layer.squares = variant == 3 && shape.sum != Sum::diagonal;
     layer.cap = 0.5 * double(shape.sum == Sum::diagonal ? 1 : std::max(shape.rows, shape.channels));
-    layer.weight = create_ones(layer.dtype, layer.size(), shape.shift);
-    if (shape.taps > 1) layer.extra = layer.disjoint_patterns ? disjoint : overlapping;
-    if (shape.sum == Sum::diagonal) layer.extra = create_ones(layer.extra_dtype, layer.size());
+    if (shape.taps > 1) layer.pattern_table = *(layer.disjoint_patterns ? disjoint : overlapping);
     step.jobs.push_back({layer.weight,
                          create_ones(layer.dtype, layer.size()),
                          {},
@@ -123,6 +128,24 @@ void run_projection(const std::vector<Shape>& shapes, int variant, Method method
   }
   if (is_fused) return cuda::kernels.langevin_step(context, step);
   cuda::kernels.project(context, step.layers, step.projection);
+}
+
+// Every weight moves from 0 to 1, beyond its cap.
+void run_reflection(Dtype dtype) {
+  static const TapCount phases[] = {{0, 1}, {2, 1}, {1, 1}, {0, 0}};
+  std::vector<ReflectedLayer> tasks;
+  for (const Shape& shape : {Shape{Sum::rows, 1, 9, 37}, Shape{Sum::columns, 2, 35, 3, 3},
+                             Shape{Sum::diagonal, 1, 9, 1}}) {
+    Layer layer = create_layer(shape, dtype);
+    layer.cap = shape.sum == Sum::diagonal ? 0.5 : 20;
+    layer.squares = dtype == Dtype::float64 && shape.sum != Sum::diagonal;
+    if (shape.taps > 1) layer.pattern_table = phases;
+    const auto create = [&] { return create_ones(dtype, layer.size()); };
+    tasks.push_back(
+        {layer, memset(create(), 0, layer.size() * get_element_size(dtype)), create(), create()});
+    if (layer.squares) tasks.back().layer.cap = 4;
+  }
+  cuda::kernels.reflect(context, tasks, nullptr);
 }
 
 void run_projections() {
@@ -175,6 +198,7 @@ int main() {
   lipkern::run_steps();
   for (const int i : {0, 1}) {
     lipkern::run_normalization(lipkern::kDtypes[2 * i], i);
+    lipkern::run_reflection(lipkern::kDtypes[i]);
     lipkern::run_group_sort(lipkern::kDtypes[2 * i], 2 + i, 3 - 2 * i);
   }
   printf("%d launches\n", int(emulator::launches));
