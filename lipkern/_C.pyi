@@ -77,16 +77,10 @@ class LineCall:
 
 class LinePlan:
     def __init__(self, entries: Sequence[LineEntry] | None, method: Method) -> None: ...
-    def describe(
-        self,
-        weights: list[Tensor],
-        extras: list[Tensor | None],
-        caps: list[float] | None,
-        norms: Tensor,
-        counts: Tensor | None,
-        skip: Tensor | None,
-        measure: bool = True,
-    ) -> LineCall: ...
+
+def describe_lines(
+    arguments: Any, skip: Tensor | None = None, measure: bool = True
+) -> LineCall: ...
 
 class OperatorCall:
     irregular: list[int]
@@ -95,9 +89,7 @@ class OperatorCall:
     def launch(self, config: Any, limits: Any, norms: Tensor, groups: Tensor) -> None: ...
 
 class OperatorPlan:
-    def __init__(
-        self, operators: Sequence[tuple[Sequence[int], Sequence[Sequence[int]], int]]
-    ) -> None: ...
+    def add_operator(self, operator: Any, gather: int) -> None: ...
     def describe(
         self,
         weights: list[Tensor],
@@ -107,16 +99,13 @@ class OperatorPlan:
         skip: Tensor | None,
     ) -> OperatorCall: ...
 
-class ProjectionPlan:
+class ModelSnapshot:
     def __init__(
         self, kinds: Mapping[type, Any], model: nn.Module, is_exhaustive: bool
     ) -> None: ...
     def matches(self, model: nn.Module) -> bool: ...
-    def run(self, model: nn.Module, arguments: Any, skip: Tensor | None) -> bool | None: ...
 
 class PlanCache:
     def __init__(self, kinds: Mapping[type, Any]) -> None: ...
-    def store(
-        self, layers: Any, options: Any, plan: LinePlan, patterns: list[Any], norms: Tensor
-    ) -> None: ...
+    def store(self, layers: Any, options: Any, plan: Any) -> None: ...
     def run(self, layers: Any, max_norm: Any, options: Any) -> Tensor | None: ...

@@ -6,7 +6,6 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import nn, optim
-from ._backends.convergence import ConvergenceWarning
 from ._backends.dispatch import connect_extension
 from ._certify import Certificate, certify, register_bound
 from ._constraint.constraint import Constraint
@@ -14,7 +13,8 @@ from ._constraint.functional import operator_norm, operator_norms, project_
 from ._layers.batch_norm import BATCH_NORM
 from ._layers.convolution import CONV
 from ._layers.custom import Weight, register_layer
-from ._plan.metrics import Metrics
+from ._projections.convergence import ConvergenceWarning
+from ._projections.metrics import Metrics
 from ._utils.loading import import_submodules
 
 __version__ = "0.1.0"
@@ -39,4 +39,4 @@ __all__ = [
 
 # Explicit calls, since an import statement may be lazy (PEP 810).
 connect_extension()
-import_submodules(__name__, ["_ops", "_layers", "_projections", "optim"])
+import_submodules(__name__, ["_ops", "_layers", "optim"])

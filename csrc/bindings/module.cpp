@@ -8,7 +8,8 @@ PYBIND11_MODULE(_C, module) {
   bind_group_sort(module);
   bind_line_plan(module);
   bind_operator_plan(module);
-  bind_projection_plan(module);
+  bind_plan_cache(module);
+  bind_snapshot(module);
   bind_spectral_norm(module);
   bind_step_plan(module);
 }

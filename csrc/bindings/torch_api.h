@@ -49,6 +49,22 @@ inline py::handle find_item(py::handle dict, py::handle key) {
   return dict && PyDict_Check(dict.ptr()) ? PyDict_GetItem(dict.ptr(), key.ptr()) : nullptr;
 }
 
+// Every private attribute of torch that the extension reads, as in lipkern/_utils/compat.py.
+inline py::object get_version(py::handle tensor) {
+  return get_attribute(tensor, LK_NAME("_version"));
+}
+inline py::object get_base(py::handle tensor) { return get_attribute(tensor, LK_NAME("_base")); }
+// `attributes` is a module's `__dict__`.
+inline py::handle find_parameters(py::handle attributes) {
+  return find_item(attributes, LK_NAME("_parameters"));
+}
+inline py::handle find_buffers(py::handle attributes) {
+  return find_item(attributes, LK_NAME("_buffers"));
+}
+inline py::handle find_children(py::handle attributes) {
+  return find_item(attributes, LK_NAME("_modules"));
+}
+
 // Whether the object is a tensor whose class leaves `__torch_dispatch__` to torch.
 bool is_plain_tensor(py::handle object);
 

@@ -9,7 +9,7 @@ namespace {
 
 // Fills in the layer's shape. False if the kernels do not support this layout.
 bool describe_sum(Layer& layer, const LinePlan::Entry& entry, const TensorView& weight,
-                  py::handle extra) {
+                  py::handle variance_object, py::handle patterns_object) {
   if (weight.rank() != entry.rank) {
     weight.fail("must have " + std::to_string(entry.rank) + " dimensions, got " +
                 weight.format_shape());
@@ -24,7 +24,7 @@ bool describe_sum(Layer& layer, const LinePlan::Entry& entry, const TensorView& 
   layer.rows = weight.shape(0);
 
   if (entry.sum == Sum::diagonal) {
-    const TensorView variance(extra, Name::of_layer("the running variance", layer.slot));
+    const TensorView variance(variance_object, Name::of_layer("the running variance", layer.slot));
     variance.require_device(weight.device);
     variance.require_shape_of(weight);
     layer.variances = variance.data;
@@ -49,8 +49,8 @@ bool describe_sum(Layer& layer, const LinePlan::Entry& entry, const TensorView& 
   } else {
     layer.groups = entry.groups;
     layer.rows /= entry.groups;
-    if (!extra.is_none()) {
-      const TensorView patterns(extra, Name::of_layer("the tap patterns", layer.slot));
+    if (!patterns_object.is_none()) {
+      const TensorView patterns(patterns_object, Name::of_layer("the tap patterns", layer.slot));
       layer.pattern_table = reinterpret_cast<const TapCount*>(patterns.data);
       layer.patterns = int32_t(patterns.shape(0));
       layer.pattern_length = int32_t(patterns.shape(1));
@@ -78,8 +78,7 @@ void simplify_columns(Layer& layer) {
   layer.taps = layer.pattern_length = 1;
 }
 
-}  // namespace
-
+// `caps` is None, a list of numbers, or a CapTable.
 std::optional<Caps> read_caps(py::handle caps) {
   if (caps.is_none()) return std::nullopt;
   const bool is_table = PyList_Check(caps.ptr()) && !PyList_CheckExact(caps.ptr());
@@ -87,12 +86,16 @@ std::optional<Caps> read_caps(py::handle caps) {
               is_table ? get_attribute(caps, LK_NAME("tensor")) : py::object()};
 }
 
-LineCall LinePlan::describe(const py::list& weights, const py::list& extras,
-                            const std::optional<Caps>& caps, py::handle norms_object,
-                            py::handle counts_object, py::handle skip_object, bool measure) {
+}  // namespace
+
+LineCall LinePlan::describe(const py::list& weights, const py::list& variances,
+                            const py::list& patterns, const std::optional<Caps>& caps,
+                            py::handle norms_object, py::handle counts_object,
+                            py::handle skip_object, bool measure) {
   const size_t count = weights.size();
   if (entries_) require_length("weights", count, entries_->size());
-  if (entries_) require_length("variances", extras.size(), count);
+  if (entries_) require_length("variances", variances.size(), count);
+  if (entries_) require_length("patterns", patterns.size(), count);
   if (caps) require_length("caps", caps->values.size(), count);
 
   const TensorView norms(norms_object, {"norms"});
@@ -137,7 +140,8 @@ LineCall LinePlan::describe(const py::list& weights, const py::list& extras,
     layer.groups = layer.channels = layer.taps = layer.patterns = layer.pattern_length = 1;
     layer.rows = weight.size;
     const bool is_regular =
-        entries_ ? describe_sum(layer, (*entries_)[i], weight, PyList_GET_ITEM(extras.ptr(), i))
+        entries_ ? describe_sum(layer, (*entries_)[i], weight, PyList_GET_ITEM(variances.ptr(), i),
+                                PyList_GET_ITEM(patterns.ptr(), i))
                  : weight.is_dense();
     simplify_columns(layer);
     const bool is_too_large = layer.taps > kMaxTaps || layer.patterns > kMaxPatterns;
@@ -162,6 +166,15 @@ LineCall LinePlan::describe(const py::list& weights, const py::list& extras,
     }
   }
   return call;
+}
+
+LineCall describe_lines(py::handle arguments, py::handle skip, bool measure) {
+  const auto get = [&](py::handle name) { return get_attribute(arguments, name); };
+  return get(LK_NAME("plan"))
+      .cast<LinePlan&>()
+      .describe(get(LK_NAME("weights")), get(LK_NAME("variances")), get(LK_NAME("patterns")),
+                read_caps(get(LK_NAME("caps"))), get(LK_NAME("norms")), get(LK_NAME("counts")),
+                skip, measure);
 }
 
 bool LineCall::launch() const {
@@ -207,21 +220,16 @@ void bind_line_plan(py::module_& module) {
       .value("RESCALE", Method::rescale)
       .value("NEAREST", Method::nearest);
   py::class_<LinePlan::Entry>(module, "LineEntry")
-      .def(py::init<Sum, int, int64_t, double, bool, bool>());
+      .def(py::init<Sum, int, int64_t, double, bool, bool>(), py::arg("sum"), py::arg("rank"),
+           py::arg("groups"), py::arg("eps"), py::arg("squares"), py::arg("disjoint_patterns"));
   py::class_<LineCall>(module, "LineCall")
       .def_readonly("unsupported", &LineCall::unsupported)
       .def("launch", &LineCall::launch)
       .def("reflect", &LineCall::reflect);
   py::class_<LinePlan>(module, "LinePlan")
-      .def(py::init<std::optional<std::vector<LinePlan::Entry>>, Method>())
-      .def(
-          "describe",
-          [](LinePlan& plan, const py::list& weights, const py::list& extras, py::handle caps,
-             py::handle norms, py::handle counts, py::handle skip, bool measure) {
-            return plan.describe(weights, extras, read_caps(caps), norms, counts, skip, measure);
-          },
-          py::arg("weights"), py::arg("extras"), py::arg("caps"), py::arg("norms"),
-          py::arg("counts"), py::arg("skip"), py::arg("measure") = true);
+      .def(py::init<std::optional<std::vector<LinePlan::Entry>>, Method>());
+  module.def("describe_lines", describe_lines, py::arg("arguments"), py::arg("skip") = py::none(),
+             py::arg("measure") = true);
 }
 
 }  // namespace lipkern::python

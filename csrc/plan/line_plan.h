@@ -13,9 +13,6 @@ struct Caps {
   py::object tensor;  // Null, or the same values on the weights' device.
 };
 
-// From None, a list of numbers, or a CapTable.
-std::optional<Caps> read_caps(py::handle caps);
-
 // The checked descriptors of one call.
 struct LineCall {
   Device device;
@@ -34,7 +31,7 @@ struct LineCall {
 
 class LinePlan {
  public:
-  // What follows from a layer's geometry and p.
+  // These fields follow from a layer's geometry and p.
   struct Entry {
     Sum sum;
     int rank;
@@ -47,9 +44,9 @@ class LinePlan {
   LinePlan(std::optional<std::vector<Entry>> entries, Method method)
       : entries_(std::move(entries)), method_(method) {}
 
-  // `extras` has each layer's running variance, its tap patterns or None. Without caps, no weight
-  // is written. Unless `measure`, the norms are read instead of written.
-  LineCall describe(const py::list& weights, const py::list& extras,
+  // `variances` and `patterns` have a tensor or None for each layer. Without caps, no weight is
+  // written. Unless `measure`, the norms are read instead of written.
+  LineCall describe(const py::list& weights, const py::list& variances, const py::list& patterns,
                     const std::optional<Caps>& caps, py::handle norms, py::handle counts,
                     py::handle skip, bool measure = true);
 
@@ -58,5 +55,8 @@ class LinePlan {
   Method method_;
   OverlapCheck overlap_check_;
 };
+
+// Describes the call that a LineArguments holds.
+LineCall describe_lines(py::handle arguments, py::handle skip, bool measure = true);
 
 }  // namespace lipkern::python

@@ -64,18 +64,27 @@ struct OperatorCall {
 // Python creates it from the weights' own shapes, and keeps the gather tables alive.
 class OperatorPlan {
  public:
-  using Entry =
-      std::tuple<std::array<int64_t, 7>, std::array<std::array<int64_t, 4>, 3>, uintptr_t>;
-
-  explicit OperatorPlan(const std::vector<Entry>& entries) {
-    for (const auto& [sizes, axes, gather] : entries) {
-      const auto& [groups, rows, channels, taps, inputs, outputs, block_rows] = sizes;
-      Operator op{groups,     rows,    channels, taps,
-                  inputs,     outputs, {},       reinterpret_cast<const int32_t*>(gather),
-                  block_rows, nullptr, nullptr,  nullptr,
-                  false};
-      for (size_t i = 0; i < 3; ++i) op.axes[i] = {axes[i][0], axes[i][1], axes[i][2], axes[i][3]};
-      operators_.push_back(op);
+  // `operator_object` is an Operator, and `gather` the address of its table or 0.
+  void add_operator(py::handle operator_object, uintptr_t gather) {
+    const auto get = [](py::handle owner, const char* name) {
+      return owner.attr(name).cast<int64_t>();
+    };
+    Operator& op = operators_.emplace_back();
+    op.groups = get(operator_object, "groups");
+    op.rows = get(operator_object, "rows");
+    op.channels = get(operator_object, "channels");
+    op.taps = get(operator_object, "taps");
+    op.inputs = get(operator_object, "inputs");
+    op.outputs = get(operator_object, "outputs");
+    op.block_rows = get(operator_object, "block_rows");
+    op.gather = reinterpret_cast<const int32_t*>(gather);
+    op.axes.fill({1, 1, 1, 1});
+    const py::tuple window = operator_object.attr("window");
+    auto target = op.axes.end() - window.size();
+    for (const py::handle item : window) {
+      const py::object axis = item.attr("axis");
+      *target++ = {get(axis, "taps"), get(axis, "stride"), get(axis, "dilation"),
+                   get(item, "outputs")};
     }
   }
 
@@ -157,7 +166,8 @@ void bind_operator_plan(py::module_& module) {
       .def("get_addresses", &OperatorCall::get_addresses)
       .def("launch", &OperatorCall::launch);
   py::class_<OperatorPlan>(module, "OperatorPlan")
-      .def(py::init<const std::vector<OperatorPlan::Entry>&>())
+      .def(py::init())
+      .def("add_operator", &OperatorPlan::add_operator)
       .def("describe", &OperatorPlan::describe);
 }
 

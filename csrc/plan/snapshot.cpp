@@ -1,5 +1,7 @@
 #include "snapshot.h"
 
+#include "plans.h"
+
 namespace lipkern::python {
 namespace {
 
@@ -31,7 +33,7 @@ bool is_writable(py::handle tensor) {
   if (call_predicate(tensor, LK_NAME("is_inference"))) return false;
   if (is_parameter) return true;
   if (!is_true(tensor, LK_NAME("requires_grad"))) return true;
-  const py::object base = get_attribute(tensor, LK_NAME("_base"));
+  const py::object base = get_base(tensor);
   return is_true(base.is_none() ? tensor : py::handle(base), LK_NAME("is_leaf"));
 }
 
@@ -102,17 +104,17 @@ bool Snapshot::add_kind(py::handle module, py::handle attributes, Visit visit_te
   add_identity(reinterpret_cast<PyObject*>(Py_TYPE(module.ptr())));
   add_identity(kind);
   if (!kind) return false;
-  for (const py::handle name : py::reinterpret_borrow<py::tuple>(PyTuple_GET_ITEM(kind.ptr(), 0))) {
+  for (const py::handle name : py::tuple(get_attribute(kind, LK_NAME("attributes")))) {
     if (const py::handle value = find_item(attributes, name)) {
       add_value(value);
     } else {
       add_value(py::getattr(module, name, py::none()));
     }
   }
-  const py::handle parameters = find_item(attributes, LK_NAME("_parameters"));
-  for (const py::handle name : py::reinterpret_borrow<py::tuple>(PyTuple_GET_ITEM(kind.ptr(), 1))) {
+  const py::handle parameters = find_parameters(attributes);
+  for (const py::handle name : py::tuple(get_attribute(kind, LK_NAME("tensors")))) {
     py::handle tensor = find_item(parameters, name);
-    if (!tensor) tensor = find_item(find_item(attributes, LK_NAME("_buffers")), name);
+    if (!tensor) tensor = find_item(find_buffers(attributes), name);
     visit_tensor(tensor && !tensor.is_none() ? tensor : py::handle());
   }
   return true;
@@ -129,31 +131,46 @@ void Snapshot::add_model(py::handle module, bool is_exhaustive) {
     append(is_true(tensor, LK_NAME("requires_grad")));
   };
   add_kind(module, attributes, add_weight);
-  visit_items(find_item(attributes, LK_NAME("_parameters")), [&](py::handle, py::handle parameter) {
+  visit_items(find_parameters(attributes), [&](py::handle, py::handle parameter) {
     is_exhaustive ? add_weight(parameter, true) : add_identity(parameter);
   });
-  visit_items(find_item(attributes, LK_NAME("_modules")), [&](py::handle name, py::handle child) {
+  visit_items(find_children(attributes), [&](py::handle name, py::handle child) {
     append(py::hash(name));
     add_model(child, is_exhaustive);
   });
   add_identity(nullptr);
 }
 
-bool Snapshot::add_layer(py::handle layer, py::list& tensors) {
+bool Snapshot::add_layer(py::handle layer, py::list& weights, py::list& variances) {
   bool is_supported = true;
   const auto visit_tensor = [&](py::handle tensor) {
     is_supported = is_supported && tensor && is_writable(tensor);
     if (!is_supported) return;
     add_tensor(tensor);
-    tensors.append(tensor);
+    (weights.size() == variances.size() ? weights : variances).append(tensor);
   };
   if (is_plain_tensor(layer)) {
     visit_tensor(layer);
-    return is_supported;
+  } else if (find_kind(kinds_, layer)) {
+    add_kind(layer, take_result(PyObject_GenericGetDict(layer.ptr(), nullptr)), visit_tensor);
+  } else {
+    return false;
   }
-  if (!find_kind(kinds_, layer)) return false;
-  add_kind(layer, take_result(PyObject_GenericGetDict(layer.ptr(), nullptr)), visit_tensor);
+  if (variances.size() < weights.size()) variances.append(py::none());
   return is_supported;
+}
+
+std::optional<std::string> ModelSnapshot::take_snapshot(py::handle model) const {
+  Snapshot snapshot(kinds_, bytes_ ? bytes_->size() : 0);
+  snapshot.add_model(model, is_exhaustive_);
+  snapshot.add_ties(tie_check_);
+  return snapshot.release_bytes();
+}
+
+void bind_snapshot(py::module_& module) {
+  py::class_<ModelSnapshot>(module, "ModelSnapshot")
+      .def(py::init<py::object, py::handle, bool>())
+      .def("matches", &ModelSnapshot::matches);
 }
 
 }  // namespace lipkern::python

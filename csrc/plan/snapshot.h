@@ -23,8 +23,8 @@ class Snapshot {
   void add_ties(OverlapCheck& check);
 
   // A module or a weight without its identity, so that equivalent layers compare equal. Appends its
-  // tensors to `tensors`. False unless they are all plain tensors that can be written in place.
-  bool add_layer(py::handle layer, py::list& tensors);
+  // weight, and its running variance or None. False unless they can be written in place.
+  bool add_layer(py::handle layer, py::list& weights, py::list& variances);
 
   // A number, a string, None, or a tuple or list of these.
   void add_value(py::handle value);
@@ -53,6 +53,26 @@ class Snapshot {
   Device last_device_;
   std::vector<Extent> extents_;
   bool is_complete_ = true;
+};
+
+// Tells whether a constraint's plan is still valid. It holds no object of the model's, since the
+// garbage collector could not see a cycle through it.
+class ModelSnapshot {
+ public:
+  ModelSnapshot(py::object kinds, py::handle model, bool is_exhaustive)
+      : kinds_(std::move(kinds)), is_exhaustive_(is_exhaustive) {
+    bytes_ = take_snapshot(model);
+  }
+
+  bool matches(py::handle model) const { return bytes_ && take_snapshot(model) == bytes_; }
+
+ private:
+  std::optional<std::string> take_snapshot(py::handle model) const;
+
+  py::object kinds_;
+  bool is_exhaustive_;
+  mutable OverlapCheck tie_check_;
+  std::optional<std::string> bytes_;
 };
 
 }  // namespace lipkern::python

@@ -6,9 +6,10 @@
 
 #include "../bindings/backends.h"
 #include "aliasing.h"
+#include "line_plan.h"
 #include "plans.h"
-#include "projection_plan.h"
 #include "scalar_copies.h"
+#include "snapshot.h"
 
 namespace lipkern::python {
 namespace {
@@ -44,7 +45,7 @@ struct Group {
     });
   }
 
-  // Those of `state_names`, and then any residual.
+  // Counts the buffers of `state_names`, and any residual.
   size_t count_buffers(Dtype dtype) const {
     return state_names.size() + (!residual_name.is_none() && get_element_size(dtype) == 2);
   }
@@ -62,7 +63,7 @@ struct Group {
   py::list state_names;
   py::object residual_name;
   StepGroup options;
-  int slots[kSlots];  // Of each state name.
+  int slots[kSlots];  // The slot of each state name.
   bool has_kernel;
 };
 
@@ -273,12 +274,11 @@ std::vector<int64_t> step_tensors(std::string rule, const py::list& configs,
   require_length("indices", indices.size(), param_count);
   require_length("offsets", offsets.size(), param_count);
 
-  std::vector<size_t> starts = {0};  // Of each parameter's buffers in `states`.
+  std::vector<size_t> starts = {0};  // Where each parameter's buffers start in `states`.
   for (size_t group = 0, i = 0; group < group_sizes.size(); ++group) {
-    const Group& own = builder.groups[group];
     for (const size_t end = i + group_sizes[group]; i < end; ++i) {
       const TensorView param(params[i], {"parameter", indices[i]});
-      starts.push_back(starts[i] + own.count_buffers(param.dtype()));
+      starts.push_back(starts[i] + builder.groups[group].count_buffers(param.dtype()));
     }
   }
   require_length("states", states.size(), starts.back());
@@ -326,9 +326,8 @@ class StateCursor {
 
 // Whether `step` is the tensor in a StepRecord, and has not been written since it was recorded.
 bool matches_record(py::handle step, py::handle record) {
-  return step && record && step.ptr() == PyTuple_GET_ITEM(record.ptr(), 0) &&
-         get_attribute(step, LK_NAME("_version"))
-             .equal(py::handle(PyTuple_GET_ITEM(record.ptr(), 1)));
+  return step && step.is(get_attribute(record, LK_NAME("step"))) &&
+         get_version(step).equal(get_attribute(record, LK_NAME("version")));
 }
 
 class StepPlan {
@@ -346,20 +345,21 @@ class StepPlan {
     std::vector<py::object> grads;  // Alive while the kernels run without the GIL.
     StateCursor cursor(states);
     std::vector<py::handle> buffers;
-    size_t position = 0;
+    size_t parameter_count = 0;
     for (size_t group = 0; group < builder.groups.size(); ++group) {
       const py::list members = param_groups[group][LK_NAME("params")];
       for (const py::handle param : members) {
-        const size_t own = position++;
+        const size_t position = parameter_count++;
         py::object grad = get_attribute(param, LK_NAME("grad"));
         if (grad.is_none()) continue;
-        if (own >= records.size() || (!indices.empty() && own >= indices.size())) return {};
+        if (position >= records.size() || (!indices.empty() && position >= indices.size()))
+          return {};
         const py::handle state = cursor.find(param), step = find_item(state, LK_NAME("step"));
-        const py::handle record = PyList_GET_ITEM(records.ptr(), own);
+        const py::handle record = PyList_GET_ITEM(records.ptr(), position);
         if (record.is_none() || !matches_record(step, record)) return {};
         if (!is_plain_tensor(param) || !is_plain_tensor(grad)) return {};
         try {
-          const int64_t index = indices.empty() ? int64_t(own) : indices[own];
+          const int64_t index = indices.empty() ? int64_t(position) : indices[position];
           if (!builder.groups[group].find_buffers(state, buffers)) return {};
           if (!builder.add_job(group, index, 0, param, grad, step, buffers)) return {};
         } catch (const py::builtin_exception&) {
@@ -376,11 +376,12 @@ class StepPlan {
     std::optional<LineCall> call = describe_fusion(fusion, builder);
     if (call) {
       builder.fuse_layers(*call, layer_positions_);
-      const py::list weights = ProjectionPlan::get_weights(py::object(fusion[py::int_(2)]));
+      const py::list weights =
+          get_attribute(get_attribute(fusion, LK_NAME("arguments")), LK_NAME("weights"));
       for (size_t i = 0; i < layer_positions_.size(); ++i) {
         PyObject* const weight = PyList_GET_ITEM(weights.ptr(), i);
-        const size_t own = layer_positions_[i];
-        if (own == kNoJob || PyList_GET_ITEM(params.ptr(), own) != weight) params.append(weight);
+        const size_t job = layer_positions_[i];
+        if (job == kNoJob || PyList_GET_ITEM(params.ptr(), job) != weight) params.append(weight);
       }
     }
     builder.launch();
@@ -392,11 +393,13 @@ class StepPlan {
  private:
   static std::optional<LineCall> describe_fusion(py::handle fusion, StepBuilder& builder) {
     if (fusion.is_none()) return {};
-    const auto fields = py::reinterpret_borrow<py::tuple>(fusion);
-    if (!fields[0].cast<const ProjectionPlan&>().matches(fields[1])) return {};
+    const py::object snapshot = get_attribute(fusion, LK_NAME("snapshot"));
+    if (!snapshot.cast<const ModelSnapshot&>().matches(get_attribute(fusion, LK_NAME("model"))))
+      return {};
     try {
-      const py::handle skip = builder.get_found_inf(ProjectionPlan::get_device(fields[2]));
-      LineCall call = ProjectionPlan::describe(fields[2], skip);
+      const py::object arguments = get_attribute(fusion, LK_NAME("arguments"));
+      const TensorView norms(get_attribute(arguments, LK_NAME("norms")), {"norms"});
+      LineCall call = describe_lines(arguments, builder.get_found_inf(norms.device));
       if (call.unsupported.empty()) return call;
     } catch (const std::exception&) {
       // The constraint raises it again after the step, with the layer's name.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._utils.capture import is_capturing
-from .._utils.upload import upload_values
+from .._utils.upload import upload_indices, upload_values
 
 
 class CapTable(list[float]):
@@ -27,15 +27,14 @@ class CapTable(list[float]):
         host = torch.tensor(values, dtype=self.tensor.dtype, device="cpu")
         self.tensor.copy_(host, non_blocking=self.tensor.is_cuda)
 
+    def select(self, indices: Sequence[int]) -> "CapTable":
+        values, first = [self[i] for i in indices], min(indices, default=0)
+        if list(indices) == list(range(first, first + len(indices))):
+            return CapTable(values, self.tensor[first : first + len(indices)])
+        return CapTable(values, self.tensor[upload_indices(indices, self.tensor.device)])
+
 
 def upload_caps(caps: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(caps, CapTable):
         return caps.tensor.to(device, dtype)
     return upload_values(caps, dtype, device)
-
-
-def select_caps(caps: Sequence[float], indices: Sequence[int]) -> list[float]:
-    values = [caps[i] for i in indices]
-    if not isinstance(caps, CapTable):
-        return values
-    return CapTable(values, caps.tensor[upload_values(indices, torch.int64, caps.tensor.device)])

@@ -1,5 +1,7 @@
 """Scales each weight whose given norm exceeds its cap."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from .. import _C
 from .._core.errors import LayerValueError
 from .._core.layout import find_owners, get_widest_dtype, is_dense, require_writable
 from .._utils.compat import increment_versions
-from .._utils.upload import upload_values
+from .._utils.upload import upload_indices
 from .caps import upload_caps
 from .dispatch import uses_reference
 from .reference import scale as reference
@@ -15,18 +17,40 @@ from .reference import scale as reference
 _PLAN = _C.LinePlan(None, _C.Method.RESCALE)
 
 
-def check_weights(weights: list[Tensor]) -> None:
-    """Raises unless each weight can be written in place."""
-    check_arguments(weights, [1.0] * len(weights), None, None)
+class LineArguments(NamedTuple):
+    """Everything that the extension needs to project a batch without Python."""
+
+    plan: _C.LinePlan
+    weights: list[Tensor]
+    variances: list[Tensor | None]
+    patterns: list[Tensor | None]
+    caps: list[float] | None
+    norms: Tensor
+    counts: Tensor | None
 
 
-def check_arguments(
-    weights: list[Tensor], caps: list[float], counts: Tensor | None, skip: Tensor | None
+def _describe(
+    weights: list[Tensor],
+    norms: Tensor,
+    caps: list[float],
+    counts: Tensor | None,
+    skip: Tensor | None,
+) -> _C.LineCall:
+    require_writable(weights, "weight")
+    return _C.describe_lines(LineArguments(_PLAN, weights, [], [], caps, norms, counts), skip)
+
+
+def check_weights(
+    weights: list[Tensor],
+    caps: list[float] | None = None,
+    counts: Tensor | None = None,
+    skip: Tensor | None = None,
 ) -> None:
     """Raises what `scale_` would."""
-    require_writable(weights, "weight")
     norms = weights[0].new_empty(len(weights), dtype=torch.float32)
-    if _PLAN.describe(weights, [], caps, norms, counts, skip).unsupported:
+    if _describe(
+        weights, norms, [1.0] * len(weights) if caps is None else caps, counts, skip
+    ).unsupported:
         find_owners(weights)
 
 
@@ -37,8 +61,7 @@ def scale_(
     counts: Tensor | None,
     skip: Tensor | None,
 ) -> None:
-    require_writable(weights, "weight")
-    if not _PLAN.describe(weights, [], caps, norms, counts, skip).launch():
+    if not _describe(weights, norms, caps, counts, skip).launch():
         _scale_irregular([w.detach() for w in weights], norms.detach(), caps, counts, skip)
     increment_versions(weights if counts is None else [*weights, counts])
 
@@ -50,7 +73,7 @@ def _scale_irregular(
     counts: Tensor | None,
     skip: Tensor | None,
 ) -> None:
-    """For tied weights, weights with gaps, and devices without a kernel."""
+    """Scales tied weights, weights with gaps, and weights on a device without a kernel."""
     device, owners = norms.device, find_owners(weights)
     # Each weight is scaled once, by the largest ratio of norm to cap among its uses.
     ratios = _divide_by_caps(norms, caps)
@@ -64,7 +87,7 @@ def _scale_irregular(
             supported[i] = weights[i]
         else:
             reference.scale_(weights[i], largest[i], 1.0, allowed)
-    call = _PLAN.describe(supported, [], [1.0] * len(weights), largest, None, skip)
+    call = _describe(supported, largest, [1.0] * len(weights), None, skip)
     if not call.launch() and not uses_reference(device):
         raise LayerValueError("the weight", call.unsupported[0], "shares part of its memory")
     count_hits_(counts, norms, caps, skip)
@@ -84,7 +107,3 @@ def count_hits_(
 def _divide_by_caps(norms: Tensor, caps: list[float]) -> Tensor:
     dtype = get_widest_dtype(norms.device)
     return norms.flatten().to(dtype) / upload_caps(caps, dtype, norms.device)
-
-
-def upload_indices(indices: list[int], device: torch.device) -> Tensor:
-    return upload_values(indices, torch.int64, device)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import Constraint, optim
 from .._backends import spectral
+from .._backends.lanczos_config import TrackingOptions, create_tracking_config
 from .._C import MAX_ITERATIONS
 from .._constraint.caps import Caps
 from .._constraint.selection import select_layers
@@ -96,12 +97,11 @@ class Workload:
         ):
             if geometry.kind != DIAGONAL:
                 layer_geometries = (geometries[module][0] if geometries.get(module) else geometry,)
-                vectors = spectral.allocate_vectors(
-                    spectral.list_operators([weight], layer_geometries), weight
-                )
+                plan = spectral.get_plan([weight], layer_geometries)
+                options = TrackingOptions(MAX_ITERATIONS, 1.0)
                 step_count = weight.new_ones((), dtype=torch.int64)
-                options = [math.inf], MAX_ITERATIONS, 1.0, step_count, None
-                norm = spectral.track_norms_([weight], layer_geometries, vectors, *options)
+                config = create_tracking_config(options, 0, [math.inf], step_count, None)
+                norm = plan.advance([weight], plan.allocate_vectors(weight), [], config).norms
                 self.caps[i] = norm.item() / _SPECTRAL_RATIO or 1.0
 
     def _simulate_step(self) -> None:

@@ -10,10 +10,15 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._utils.compat import FakeTensor, is_abstract, tree_map_only
+from .._utils.compat import (
+    FakeTensor,
+    disable_dispatch_modes,
+    disable_torch_function,
+    is_abstract,
+    tree_map_only,
+)
 from .reader import get_tensors, is_float
 
 
@@ -80,7 +85,7 @@ class _ConstantEvaluator(TorchFunctionMode):
             value = self._get_value(x)
             return torch.zeros(x.shape, dtype=x.dtype, device=x.device) if value is None else value
 
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with disable_torch_function(), disable_dispatch_modes():
             args, kwargs = tree_map_only(Tensor, get_real_tensor, (args, kwargs))
             return func(*args, **kwargs)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .._utils.compat import get_buffers, get_children, get_parameters
+from .._utils.compat import disable_parallelism, get_buffers, get_parameters, is_fsdp1_module
 
 # torch.export patches process-wide state, and two models may share modules. The lock is reentrant
 # because a registered bound may call `certify`.
@@ -31,7 +31,7 @@ def isolate_module_state(model: nn.Module) -> Iterator[None]:
             subject = f"module '{name}'" if name else "the model"
             if isinstance(module, torch.jit.ScriptModule):
                 raise TypeError(f"{subject} is TorchScript, which torch.export cannot trace")
-            if "_fsdp_wrapped_module" in get_children(module):
+            if is_fsdp1_module(module):
                 raise TypeError(f"{subject} is sharded by FSDP: certify an unsharded copy")
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -52,19 +52,12 @@ def isolate_module_state(model: nn.Module) -> Iterator[None]:
         device_indices = {tensor.device.index for tensor in copies if tensor.is_cuda}
         stack.enter_context(torch.random.fork_rng(sorted(device_indices)))
         for module in model.modules():
-            _prepare_wrapper(module)
+            stack.enter_context(disable_parallelism(module))
+            if isinstance(module, fx.GraphModule):
+                for name in ("train", "eval"):  # torch.export replaces these by ones that raise.
+                    vars(module).pop(name, None)
         model.eval()
         yield
-
-
-def _prepare_wrapper(module: nn.Module) -> None:
-    """Makes a parallel wrapper run on one device and rank, and an exported module accept `eval`."""
-    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        # With this reducer, DistributedDataParallel's forward pass runs no collective.
-        vars(module).update(device_ids=[], _use_python_reducer=True)
-    elif isinstance(module, fx.GraphModule):
-        for name in ("train", "eval"):  # torch.export replaces these with functions that raise.
-            vars(module).pop(name, None)
 
 
 def _iterate_containers(value: Any, visited_ids: set[int]) -> Iterator[Any]:

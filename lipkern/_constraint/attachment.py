@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, override
+from typing import Any, NamedTuple, override
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from .._plan.layer_state import LayerState
-from .._plan.projection import AttachedProjection
+from .._projections.layer_state import LayerState
+from .._projections.plan import Fusion
+from .._projections.reflection import Reflection
 from .._utils.compat import ends_with_step_hooks
 from .caps import format_names
 from .ties import Ties
@@ -26,6 +27,17 @@ _FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning
 _LIBRARY_DIRECTORIES = tuple(
     os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__)
 )
+
+
+class AttachedProjection(NamedTuple):
+    """The stages of an optimiser's step that a constraint supplies."""
+
+    get_fusion: Callable[[], Fusion | None]
+    """Returns the part of the projection that the update's kernel can run."""
+    get_reflection: Callable[[list[Tensor]], Reflection]
+    """Takes a sampler's parameters, before its update."""
+    run: Callable[..., None]
+    """Takes GradScaler's `found_inf` or None, and whether the step has run the fusion."""
 
 
 class Attachment:
@@ -41,6 +53,9 @@ class Attachment:
 
     def list_parameters(self) -> list[Tensor]:
         return [param for each in self.list_optimizers() for param in list_parameters(each)]
+
+    def list_samplers(self) -> list[Any]:
+        return [each for each in self.list_optimizers() if hasattr(each, "_register_reflection")]
 
     def includes(self, optimizer: Any) -> bool:
         return any(each is optimizer for each in self.list_optimizers())
@@ -77,9 +92,13 @@ class Attachments:
         if not optimizers:
             raise TypeError("attach() requires at least one optimizer")
         attachments = list(map(Attachment, optimizers))  # All are checked before any is changed.
+        projections = list(map(create_projection, attachments))
         handle = _Handle(self._by_handle)
         self._by_handle[handle.id] = attachments
-        handle.hooks = list(map(_install_hook, optimizers, map(create_projection, attachments)))
+        handle.hooks = list(map(_install_hook, optimizers, projections))
+        for attachment, projection in zip(attachments, projections, strict=True):
+            for sampler in attachment.list_samplers():
+                handle.hooks.append(sampler._register_reflection(projection.get_reflection))
         return handle
 
     def list_all(self) -> list[Attachment]:
@@ -140,7 +159,7 @@ class Attachments:
 class _Handle(RemovableHandle):
     """Detaches all optimisers of one `attach` call."""
 
-    hooks: Sequence[RemovableHandle] = ()
+    hooks: list[RemovableHandle]
 
     @override
     def remove(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._core.geometry import Norm, check_norm
 from .._layers.batch_norm import BATCH_NORM
 from .._layers.convolution import CONV
-from .._plan.layer_state import LayerState
+from .._projections.layer_state import LayerState
 from .._utils.compat import tree_map_only
 from .relative import check_reference_norms
 from .selection import Selection

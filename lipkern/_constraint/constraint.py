@@ -14,16 +14,16 @@ from .._core.errors import check_flag
 from .._core.geometry import Norm, check_method, check_norm
 from .._distributed.fsdp import list_fsdp_modules, refuse_fsdp1, refuse_fsdp_copies, reshard_modules
 from .._distributed.ranks import HasRanks, Ranks
-from .._distributed.shards import has_dtensor
 from .._distributed.variances import VarianceCheck, synchronize_variances
-from .._plan.gathered import compute_gathered_norms
-from .._plan.layer_state import LayerState
-from .._plan.metrics import Metrics
-from .._plan.projection import AttachedProjection, Fusion, ProjectionPlan
-from .._projections.norms import compute_norms
+from .._projections.base import ConstraintSet
+from .._projections.layer_state import LayerState
+from .._projections.metrics import Metrics
+from .._projections.plan import Fusion, ProjectionPlan
+from .._projections.reflection import Reflection, require_reflection
 from .._utils.capture import refuse_capture
-from .._utils.compat import disable_dynamo, is_abstract
-from .attachment import Attachment, Attachments, list_parameters
+from .._utils.compat import disable_dynamo, has_dtensor, is_abstract, is_distributed, is_tracing
+from .adapters import create_state_batches, list_layers, measure_batches
+from .attachment import AttachedProjection, Attachment, Attachments, list_parameters
 from .caps import Caps, MaxNorm
 from .checkpoint import load_states, save_states
 from .identity import MapIdentity, match_identities
@@ -69,8 +69,8 @@ class Constraint(HasRanks):
     # Assigning any other attribute raises, rather than having no effect.
     __slots__ = (
         "__weakref__", "_attachments", "_caps", "_fsdp_modules", "_identities", "_is_new_plan",
-        "_method", "_model", "_options", "_p", "_plan", "_ranks", "_references", "_sizes",
-        "_states", "_variance_check", "_was_projected", "_watcher",
+        "_method", "_model", "_options", "_p", "_plan", "_plan_key", "_ranks", "_references",
+        "_sizes", "_states", "_variance_check", "_was_projected", "_watcher",
     )  # fmt: skip
     _caps: Caps
 
@@ -95,6 +95,7 @@ class Constraint(HasRanks):
         self._sizes = InputSizes(example_input if p == 2 else None)
         self._states: list[LayerState] = []
         self._plan: ProjectionPlan | None = None
+        self._plan_key: object = None
         self._is_new_plan = False
         self._attachments = Attachments()
         self._fsdp_modules: list[nn.Module] = []
@@ -153,7 +154,9 @@ class Constraint(HasRanks):
 
     def _get_cap(self, state: LayerState, caps: Caps | None = None) -> float:
         cap = (caps or self._caps).get_tightest(state.keys)
-        return cap * self._references.values.get(state.identity, 1) if self._references else cap
+        if not self._references:
+            return cap
+        return cap * self._references.values.get(state.identity, 1) * state.repeat_factor
 
     def _set_caps(self, caps: Caps) -> None:
         refuse_fsdp1(self._model.parameters())
@@ -197,7 +200,8 @@ class Constraint(HasRanks):
         return selection
 
     def _measure_references(self, references: ReferenceNorms, states: list[LayerState]) -> None:
-        references.store(states, self._compute_norms(states))
+        norms = self._compute_norms(states)
+        references.store(states, {x.name: norms[x.name] / x.repeat_factor for x in states})
         if self._watcher:
             references.record_weights(states)
 
@@ -251,7 +255,7 @@ class Constraint(HasRanks):
 
     def __getstate__(self) -> tuple[Any, ...]:
         names = set(Constraint.__slots__) - {"__weakref__"}
-        slots = {name: getattr(self, name) for name in names} | {"_plan": None}
+        slots = {name: getattr(self, name) for name in names} | {"_plan": None, "_plan_key": None}
         by_token = {id(vars(parameter)): parameter for parameter in self._model.parameters()}
         parameters = {x: by_token[id(x.token)] for x in self._identities if id(x.token) in by_token}
         return slots | getattr(self, "__dict__", {}), parameters
@@ -271,30 +275,37 @@ class Constraint(HasRanks):
         self._project(None, None)
 
     def _get_replicas(self) -> Ranks | None:
-        return self._ranks if self._ranks.has_peers() else None
+        return self._ranks if is_distributed() and self._ranks.has_peers() else None
 
     def _get_valid_plan(self) -> ProjectionPlan | None:
-        """The plan, if it is for the present ranks and optimisers. It checks the model itself."""
-        plan = self._plan
-        is_valid = plan and plan.replicas is self._get_replicas()
-        return plan if is_valid and not self._attachments.has_changed() else None
+        """Returns the plan if it suits the ranks and optimisers. The model may have changed."""
+        is_valid = self._plan_key == (self._get_replicas(), is_tracing())
+        return self._plan if is_valid and not self._attachments.has_changed() else None
+
+    def _get_current_plan(self) -> ProjectionPlan:
+        if self._fsdp_modules:
+            reshard_modules(self._fsdp_modules)
+        plan = self._get_valid_plan()
+        return (
+            plan if plan and plan.matches(self._model) else self._create_plan(self._get_replicas())
+        )
 
     def _get_fusion(self, attachment: Attachment) -> Fusion | None:
         plan = None if self._fsdp_modules else self._get_valid_plan()
         return plan.get_fusion(self._model, attachment) if plan else None
+
+    def _get_reflection(self, attachment: Attachment, parameters: list[Tensor]) -> Reflection:
+        return Reflection(
+            self._get_current_plan().list_batches(attachment), set(parameters), self._p
+        )
 
     @disable_dynamo
     def _project(
         self, attachment: Attachment | None, skip: Tensor | None, is_fused: bool = False
     ) -> None:
         """`is_fused` means that the optimiser's step has run the plan's `Fusion`."""
-        if self._plan and is_fused:
-            self._plan.run(attachment, skip, self._options, first=1)
-        else:
-            reshard_modules(self._fsdp_modules)
-            plan = self._get_valid_plan()
-            if not (plan and plan.run_if_current(self._model, attachment, skip, self._options)):
-                self._create_plan(self._get_replicas()).run(attachment, skip, self._options)
+        plan = self._plan if self._plan and is_fused else self._get_current_plan()
+        plan.run(attachment, skip, self._options, first=is_fused)
         if self._watcher:
             self._handle_early_projection()
         # Before a step, further calls of attach and add_param_group may still follow.
@@ -309,7 +320,7 @@ class Constraint(HasRanks):
         is_exhaustive = self._refresh().has_unlisted_tensors
         if replicas and self._references and self._states:
             self._references.synchronize(self._states, replicas)
-        active = self._list_active()
+        active = [x for x in self._list_active() if not is_abstract(x.get_parameter())]
         if replicas:
             layers = {state.name: state.get_layer() for state in active if state.spec.variance}
             variances = {name: v for name, (_, _, v) in layers.items() if v is not None}
@@ -317,9 +328,16 @@ class Constraint(HasRanks):
         owners = dict(
             zip(active, self._attachments.assign_layers(self._model, active), strict=True)
         )
-        plan = ProjectionPlan(self._model, owners, self._p, self._method, replicas, is_exhaustive)
+        with torch.no_grad():
+            constraint_set = ConstraintSet.from_layers(list_layers(active), self._p, self._method)
+            # Variances that need a broadcast would keep other layers out of the optimiser's kernel.
+            separates = bool(replicas) and not has_dtensor(constraint_set.weights)
+            keys = [(owners[x], separates and x.spec.variance is not None) for x in active]
+            batches = create_state_batches(active, constraint_set, keys)
+        broadcast = replicas.broadcast_tensors if replicas else None
+        plan = ProjectionPlan(self._model, owners, batches, broadcast, is_exhaustive)
         plan.set_caps(self._get_cap)
-        self._plan, self._is_new_plan = plan, True
+        self._plan, self._plan_key, self._is_new_plan = plan, (replicas, is_tracing()), True
         return plan
 
     def attach(self, *optimizers: Any, optimizer: Any = None) -> RemovableHandle:
@@ -327,16 +345,21 @@ class Constraint(HasRanks):
 
         Several calls add up, and each handle's `remove()` detaches the optimisers of its call.
         `optimizer` passes one by keyword. Layers that no attached optimiser updates get a warning
-        at the next step, and the last attached optimiser projects them.
+        at the next step, and the last attached optimiser projects them. A sampler's steps are
+        reflected at the caps, and it is an error if a layer's norm does not allow that.
         """
         optimizers += () if optimizer is None else (optimizer,)
         return self._attachments.add(optimizers, self._create_projection)
 
     def _create_projection(self, attachment: Attachment) -> AttachedProjection:
-        return AttachedProjection(
-            functools.partial(self._project, attachment),
-            functools.partial(self._get_fusion, attachment),
-        )
+        if attachment.list_samplers():
+            self._refresh()
+            parameters = set(attachment.list_parameters())
+            require_reflection(
+                [x for x in self._list_active() if x.get_parameter() in parameters], self._p
+            )
+        stages: Any = self._get_fusion, self._get_reflection, self._project
+        return AttachedProjection(*(functools.partial(stage, attachment) for stage in stages))
 
     def norms(self) -> dict[str, float]:
         """Each capped layer's current norm, run to convergence. Tracking is not affected.
@@ -349,15 +372,15 @@ class Constraint(HasRanks):
 
     @torch.no_grad()
     def _compute_norms(self, states: list[LayerState]) -> dict[str, float]:
-        gathered = [state for state in states if state.needs_gathering()]
-        direct = [state for state in states if not state.needs_gathering()]
-        layers = [state.get_layer() for state in direct]
+        layers = list_layers(states)
         if has_dtensor(layer.weight for layer in layers) and self._ranks.has_peers():
             layers = synchronize_variances(layers, self._ranks)
-        values = compute_norms(layers, self._p).tolist()
-        values += compute_gathered_norms(gathered, self._p).tolist() if gathered else []
+        constraint_set = ConstraintSet.from_layers(layers, self._p)
+        values = measure_batches(
+            constraint_set, create_state_batches(states, constraint_set)
+        ).tolist()
         norms = dict.fromkeys((state.name for state in states), 0.0)
-        for state, norm in zip(direct + gathered, values, strict=True):
+        for state, norm in zip(states, values, strict=True):
             norms[state.name] = max(norm, norms[state.name])
         return norms
 

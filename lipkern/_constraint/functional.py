@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _C
 from .._core.geometry import Layer, Norm, check_method, check_norm
 from .._distributed.fsdp import has_fsdp, refuse_fsdp1, refuse_fsdp_copies
-from .._distributed.ranks import is_active
+from .._layers.registry import KINDS
 from .._layers.resolution import (
     InputSize,
     LayerLike,
@@ -16,10 +17,16 @@ from .._layers.resolution import (
     require_stored_weight,
     resolve_layer,
 )
-from .._plan.functional import PLAN_CACHE, project_layers_, store_plan
-from .._projections.norms import apply_repeat_factors, compute_norms, list_repeat_factors
-from .._utils.compat import is_tracing
+from .._projections.base import Batch, ConstraintSet, merge_norms, run_batches, select_items
+from .._projections.batches import apply_repeat_factors, list_repeat_factors
+from .._projections.lines import LineProjection
+from .._projections.spectral import SpectralProjection
+from .._utils.capture import is_capturing
+from .._utils.compat import has_tangent, is_distributed, is_tracing
+from .adapters import create_adapted_batches, measure_batches
 from .caps import check_cap
+
+_PLAN_CACHE = _C.PlanCache(KINDS)
 
 
 def _is_single(value: object) -> bool:
@@ -49,6 +56,14 @@ def _is_single_size(sizes: Any) -> bool:
     )
 
 
+def _compute_norms(layers: list[Layer], p: Norm) -> Tensor:
+    # torch would give a custom op's result a tangent of zero.
+    if any(has_tangent(layer.weight) for layer in layers):
+        raise NotImplementedError("operator norms have no forward-mode derivative: use backward()")
+    constraint_set = ConstraintSet.from_layers(layers, p)
+    return measure_batches(constraint_set, create_adapted_batches(constraint_set))
+
+
 def operator_norm(layer: LayerLike, p: Norm, *, input_size: InputSize = None) -> Tensor:
     """The operator norm of a layer as it really acts, differentiable in its weight.
 
@@ -60,7 +75,7 @@ def operator_norm(layer: LayerLike, p: Norm, *, input_size: InputSize = None) ->
     tensor(6.)
     """
     p = check_norm(p)
-    return compute_norms([resolve_layer(layer, input_size, p)], p)[0]
+    return _compute_norms([resolve_layer(layer, input_size, p)], p)[0]
 
 
 def operator_norms(
@@ -68,7 +83,7 @@ def operator_norms(
 ) -> Tensor:
     """`operator_norm` of each layer, in one batched call, as a 1-d tensor."""
     p = check_norm(p)
-    return compute_norms(_resolve_layers(_list_sources(layers), input_sizes, p), p)
+    return _compute_norms(_resolve_layers(_list_sources(layers), input_sizes, p), p)
 
 
 def project_(
@@ -89,8 +104,8 @@ def project_(
             [ 3.0000,  3.0000]]))
     """
     options = p, method, input_sizes
-    is_cacheable = not (is_tracing() or (is_active() and has_fsdp()))
-    if is_cacheable and (norms := PLAN_CACHE.run(layers, max_norm, options)) is not None:
+    is_cacheable = not (is_tracing() or (is_distributed() and has_fsdp()))
+    if is_cacheable and (norms := _PLAN_CACHE.run(layers, max_norm, options)) is not None:
         return norms
     return _plan_and_project(layers, max_norm, options, is_cacheable)
 
@@ -101,21 +116,60 @@ def _plan_and_project(layers: Any, max_norm: Any, options: Any, is_cacheable: bo
     p, sources = check_norm(p), _list_sources(layers)
     check_method(method)
     resolved = _resolve_layers(sources, input_sizes, p)
-    refuse_fsdp1(layer.weight for layer in resolved)
+    if is_distributed():
+        refuse_fsdp1(layer.weight for layer in resolved)
     for i, source in enumerate(sources):
         require_stored_weight(source, i)
-    if not torch.compiler.is_compiling():
+    if is_distributed() and not torch.compiler.is_compiling():
         refuse_fsdp_copies([layer.weight for layer in resolved], range(len(resolved)))
     given = max_norm.tolist() if isinstance(max_norm, Tensor) else max_norm
     caps = [check_cap(given)] * len(sources) if _is_single(given) else list(map(check_cap, given))
     if len(caps) != len(sources):
         raise ValueError(f"max_norm has {len(caps)} entries for {len(sources)} layers")
 
-    factors = list_repeat_factors(resolved, p)
-    caps = [cap / factor for cap, factor in zip(caps, factors, strict=True)]
-    norms, projection = project_layers_(resolved, caps, p, method)
-    norms = apply_repeat_factors(norms, factors)
+    constraint_set = ConstraintSet.from_layers(resolved, p, method)
+    factors = list_repeat_factors(constraint_set)
+    constraint_set = constraint_set._replace(
+        caps=[x / y for x, y in zip(caps, factors, strict=True)]
+    )
+    batches = create_adapted_batches(constraint_set)
+    norms = apply_repeat_factors(_project_batches_(batches), factors)
     norms = norms[0] if _is_single(layers) else norms
-    if is_cacheable and projection and max(factors) == 1 and all(map(has_plain_map, sources)):
-        store_plan(layers, options, projection, norms)
+    # During a capture, the stored norms would keep the graph's memory pool alive.
+    if is_cacheable and not is_capturing(norms.device) and set(factors) == {1}:
+        is_direct = all(type(x) in (LineProjection, SpectralProjection) for _, x in batches)
+        if is_direct and all(map(has_plain_map, sources)):
+            _PLAN_CACHE.store(layers, options, _FunctionalPlan(batches, norms))
     return norms
+
+
+def _project_batches_(batches: list[Batch]) -> Tensor:
+    if len(batches) > 1 and not is_tracing():  # Every batch is checked before any is written.
+        run_batches(batches, lambda projection: projection.check())
+    return merge_norms(batches, run_batches(batches, lambda x: x.project_(None, None)))
+
+
+class _FunctionalPlan:
+    """Repeats a call of `project_` on layers of the same kinds and shapes, and keeps no weight."""
+
+    def __init__(self, batches: list[Batch], norms: Tensor) -> None:
+        self._batches = [
+            (indices, type(x), x.constraint_set._replace(weights=[], variances=[]))
+            for indices, x in batches
+        ]
+        self.norms = torch.empty_like(norms)
+        arguments = (
+            batches[0].projection.get_line_arguments(norms, None) if len(batches) == 1 else None
+        )
+        self.line_plan = arguments.plan if arguments else None
+        self.patterns = arguments.patterns if arguments else []
+        """With these, the extension projects without calling `project_`."""
+
+    @torch.no_grad()
+    def project_(self, weights: list[Tensor], variances: list[Any], caps: list[float]) -> Tensor:
+        batches = []
+        for indices, strategy_type, template in self._batches:
+            lists = {"weights": weights, "variances": variances, "caps": caps}
+            selected: Any = {name: select_items(x, indices) for name, x in lists.items()}
+            batches.append(Batch(indices, strategy_type(template._replace(**selected))))
+        return _project_batches_(batches).view(self.norms.shape)

@@ -9,7 +9,7 @@ import torch
 from .._core.layout import get_widest_dtype
 from .._distributed.ranks import Ranks, sum_tensors
 from .._distributed.shards import get_shard
-from .._plan.layer_state import LayerState
+from .._projections.layer_state import LayerState
 from .identity import MapIdentity
 
 
@@ -43,7 +43,10 @@ def check_reference_norms(norms: Mapping[str, Any]) -> None:
 
 
 class ReferenceNorms:
-    """Each map's norm at the start of training, or from when it was first capped after that."""
+    """Each map's norm at the start of training, or from when it was first capped after that.
+
+    The values omit the layers' `repeat_factor`, as every stored format does.
+    """
 
     def __init__(self) -> None:
         self.values: dict[MapIdentity, float] = {}

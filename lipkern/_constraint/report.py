@@ -6,7 +6,7 @@ from typing import Any
 
 from .._core.geometry import Norm, format_norm
 from .._layers.registry import join_names, list_specs
-from .._plan.layer_state import LayerState
+from .._projections.layer_state import LayerState
 from .._utils.compat import get_children
 from .._utils.table import format_table
 from .caps import format_names

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.geometry import Geometry, Norm
+from .._core.geometry import Geometry, Norm, is_spectral
+from .._core.taps import compute_repeat_factor
 from .._distributed.fsdp import list_fsdp_modules, reshard_modules
 from .._layers.input_sizes import Kernel, infer_input_sizes
 from .._layers.registry import list_specs
-from .._plan.layer_state import LayerState, get_local_layer
-from .._projections.base import select_projection
+from .._projections.layer_state import LayerState, get_local_layer
+from .._projections.spectral import create_tracking_state
 from .._utils.example_input import map_tensors, move_example_input
 from .identity import MapIdentity
 from .selection import CappedMap, Selection
@@ -68,21 +69,17 @@ def create_states(
     previous: Sequence[LayerState],
 ) -> list[LayerState]:
     """A map that is unchanged keeps its counts and tracking state from `previous`."""
-    projections = [select_projection(each.spec.geometry, p, method) for each in selection.capped]
-    needs_size = [
-        projection.needs_input_size and each.spec.geometry.is_conv
-        for projection, each in zip(projections, selection.capped, strict=True)
-    ]
+    needs_size = [p == 2 and each.spec.geometry.is_conv for each in selection.capped]
     if any(needs_size):
         sizes.update(model, selection)
     known = {(state.identity, state.spec.geometry): state for state in previous}
     states = []
-    for each, identity, projection, is_sized in zip(
-        selection.capped, identities, projections, needs_size, strict=True
-    ):
+    for each, identity, is_sized in zip(selection.capped, identities, needs_size, strict=True):
         for geometry in sizes.list_geometries(each) if is_sized else [each.spec.geometry]:
             spec = each.spec._replace(geometry=geometry).simplify(p)
-            tracking = projection.create_state(get_local_layer(each.module, spec))
+            layer = get_local_layer(each.module, spec)
+            factor = compute_repeat_factor(geometry, layer.weight.shape, p)
+            tracking = create_tracking_state(layer, method) if is_spectral(geometry, p) else {}
             if old := known.get((identity, geometry)):
                 records = old.counts, old.norm, old.cap
                 if list_shapes(old.tracking) == list_shapes(tracking):
@@ -90,7 +87,9 @@ def create_states(
             else:
                 records = _create_records()
             states.append(
-                LayerState(identity, each.name, each.module, spec, each.keys, tracking, *records)
+                LayerState(
+                    identity, each.name, each.module, spec, each.keys, factor, tracking, *records
+                )
             )
     return states
 

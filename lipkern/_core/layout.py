@@ -37,6 +37,10 @@ def get_compute_dtype(*tensors: Tensor) -> torch.dtype:
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
 
 
+def allocate_norms(weights: Sequence[Tensor]) -> Tensor:
+    return weights[0].new_empty(len(weights), dtype=get_compute_dtype(*weights))
+
+
 def get_widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 

@@ -14,8 +14,15 @@ from .._utils.upload import Upload, acquire_uploads
 from .geometry import DIAGONAL, Axis, Geometry
 from .taps import combine_tables, get_source_pixels
 
-type Window = tuple[tuple[Axis, int, int], ...]
-"""Each spatial axis with its numbers of inputs and outputs. Empty if there is nothing to gather."""
+
+class WindowAxis(NamedTuple):
+    axis: Axis
+    inputs: int
+    outputs: int
+
+
+type Window = tuple[WindowAxis, ...]
+"""A convolution's spatial axes. It is empty if there is nothing to gather."""
 
 
 class Operator(NamedTuple):
@@ -31,25 +38,12 @@ class Operator(NamedTuple):
     inputs: int
     outputs: int
     window: Window
-
-    @property
-    def vector_shape(self) -> tuple[int, int]:
-        return self.groups, self.channels * self.inputs
-
-    @property
-    def is_matrix(self) -> bool:
-        """Whether each group applies its flattened weight to its flattened input."""
-        return all(
-            outputs == axis.dilation == 1 and axis.before == 0 and inputs == axis.taps
-            for axis, inputs, outputs in self.window
-        )
-
-    @property
-    def block_shape(self) -> tuple[int, int, int]:
-        """A matrix's top right singular vectors, with a spare row. A convolution has none."""
-        width = self.channels * self.taps
-        row_count = min(min(self.rows, width) // 4 * 4 + 4, MAX_BLOCK_ROWS)
-        return self.groups, row_count * self.is_matrix, width
+    is_matrix: bool
+    """Whether each group applies its flattened weight to its flattened input."""
+    vector_shape: tuple[int, int]
+    block_rows: int
+    """The number of a matrix's top right singular vectors that are kept, with a spare one."""
+    block_shape: tuple[int, int, int]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -71,15 +65,23 @@ def get_operator(geometry: Geometry, shape: tuple[int, ...]) -> Operator:
         )
     if taps == inputs == outputs == 1 and not any(axis.before for axis, _, _ in window):
         window = ()
-    rows = shape[0] // geometry.groups
-    return Operator(geometry.groups, rows, shape[1], taps, inputs, outputs, window)
+    groups, rows, channels = geometry.groups, shape[0] // geometry.groups, shape[1]
+    is_matrix = all(
+        x.outputs == x.axis.dilation == 1 and x.axis.before == 0 and x.inputs == x.axis.taps
+        for x in window
+    )
+    block_rows = min(min(rows, channels * taps) // 4 * 4 + 4, MAX_BLOCK_ROWS) * is_matrix
+    return Operator(
+        groups, rows, channels, taps, inputs, outputs, window, is_matrix,
+        (groups, channels * inputs), block_rows, (groups, block_rows, channels * taps),
+    )  # fmt: skip
 
 
-def _reduce_axis(axis: Axis, inputs: int, outputs: int) -> tuple[Axis, int, int]:
+def _reduce_axis(axis: Axis, inputs: int, outputs: int) -> WindowAxis:
     """Windows that do not overlap repeat one matrix, so a 1×1 convolution reduces to one pixel."""
     if axis.before == axis.after == 0 and axis.stride >= axis.extent:
-        return axis._replace(stride=1, dilation=1), axis.taps, 1
-    return axis, inputs, outputs
+        return WindowAxis(axis._replace(stride=1, dilation=1), axis.taps, 1)
+    return WindowAxis(axis, inputs, outputs)
 
 
 @functools.lru_cache(maxsize=64)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.errors import LayerValueError
-from .._utils.compat import is_fsdp1_parameter, iterate_fsdp_copies
-from .ranks import is_active
+from .._utils.compat import is_distributed, is_fsdp1_parameter, iterate_fsdp_copies
 from .shards import get_local
 
 
@@ -18,7 +17,7 @@ def has_fsdp() -> bool:
 
 
 def refuse_fsdp1(tensors: Iterable[Tensor]) -> None:
-    if is_active() and any(map(is_fsdp1_parameter, tensors)):
+    if is_distributed() and any(map(is_fsdp1_parameter, tensors)):
         raise ValueError(
             "FullyShardedDataParallel (FSDP1) flattens its parameters, so lipkern cannot tell "
             "which elements a rank holds. Use torch.distributed.fsdp.fully_shard (FSDP2) instead"
@@ -28,7 +27,7 @@ def refuse_fsdp1(tensors: Iterable[Tensor]) -> None:
 @torch.no_grad()
 def refuse_fsdp_copies(weights: Sequence[Tensor], labels: Sequence[int | str]) -> None:
     """Refuses a weight in the memory of a copy that FSDP2 discards at `reshard()`."""
-    if not is_active() or not (copies := set(map(_get_address, iterate_fsdp_copies())) - {0}):
+    if not is_distributed() or not (copies := set(map(_get_address, iterate_fsdp_copies())) - {0}):
         return
     for weight, label in zip(weights, labels, strict=True):
         if _get_address(weight) in copies:

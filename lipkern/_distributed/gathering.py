@@ -1,56 +1,132 @@
-"""Runs a computation that needs whole weights on sharded ones, a few layers at a time.
+"""Projects sharded weights whose maps need all of their rows, a few layers at a time.
 
 Every rank repeats the computation, whose kernels are deterministic, and keeps its own rows.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import override
 
 import torch
 from torch import Tensor
 
-from .._backends.scale import upload_indices
-from .._core.layout import get_compute_dtype
-from .._utils.compat import increment_versions
-from .ranks import sum_tensors
-from .shards import Shard, list_shards
+from .._backends import spectral
+from .._backends.lanczos_config import TrackingOptions
+from .._backends.scale import check_weights, count_hits_
+from .._core.geometry import Layer
+from .._core.layout import allocate_norms
+from .._ops.autograd import attach_gradients
+from .._ops.projections import needs_gradient
+from .._projections.base import (
+    Batch,
+    ConstraintSet,
+    Projection,
+    TrackingState,
+    run_batches,
+    select_items,
+)
+from .._projections.convergence import converge_norms
+from .._utils.capture import refuse_capture
+from .._utils.compat import disable_dynamo, increment_versions
+from .._utils.upload import upload_indices
+from .shards import gather_rows, list_shards
 
 MAX_GATHERED_ELEMENTS = 2**26
-"""In one collective, unless a single weight is larger."""
+"""The most elements in one collective, unless a single weight has more."""
 
 
-@torch.no_grad()
-def run_on_whole_weights(
-    weights: list[Tensor],
-    compute_norms: Callable[[list[int], list[Tensor]], Tensor],
-    is_written: bool,
-) -> Tensor:
-    """`compute_norms` takes some layers' indices and whole weights. Returns every layer's norm."""
-    shards = list_shards(weights)
-    norms = shards[0].local.new_empty(len(shards), dtype=get_compute_dtype(*weights))
-    for uses in _split_batches(weights):
-        own = [shards[indices[0]] for indices in uses]
-        wholes = sum_tensors(list(map(_pad_rows, own)), [shard.shard_groups for shard in own])
-        layers = [i for indices in uses for i in indices]
-        repeated = [whole for whole, indices in zip(wholes, uses, strict=True) for _ in indices]
-        norms[upload_indices(layers, norms.device)] = compute_norms(layers, repeated)
-        for shard, whole in zip(own, wholes, strict=True):
-            if is_written and shard.shard_groups:
-                shard.local.copy_(whole[shard.start : shard.start + len(shard.local)])
-    if is_written:
-        increment_versions(weights)
-    return norms
+class GatheredProjection(Projection):
+    """Runs `strategy` on whole weights.
+
+    A map that is a block or a transpose has its parameter as its weight in the constraint set. Its
+    entry in `views` then returns its layer from the whole parameter.
+    """
+
+    def __init__(
+        self, strategy: Projection, views: Sequence[Callable[[Tensor], Layer]] = ()
+    ) -> None:
+        super().__init__(strategy.constraint_set)
+        self._strategy, self._views = strategy, views
+
+    @disable_dynamo
+    @torch.no_grad()
+    def _run(self, run: Callable[[list[int], Projection], Tensor], is_written: bool) -> Tensor:
+        """`run` takes some layers' indices and the strategy for those. Returns all norms."""
+        weights = self.constraint_set.weights
+        shards = list_shards(weights)
+        norms = allocate_norms([shard.local for shard in shards])
+        if self.constraint_set.p == 2 and any(shard.shard_groups for shard in shards):
+            refuse_capture(norms.device, "gather shards in l2", "run such a step eagerly")
+        for uses in _split_gathers(weights):
+            gathered = [shards[indices[0]] for indices in uses]
+            wholes = gather_rows(gathered)
+            indices = [i for each in uses for i in each]
+            subset = self.constraint_set.select(indices)
+            subset.weights[:] = [x for x, each in zip(wholes, uses, strict=True) for _ in each]
+            for j, i in enumerate(indices if self._views else ()):
+                subset.weights[j], _, subset.variances[j] = self._views[i](subset.weights[j])
+            batch = Batch(indices, type(self._strategy)(subset))
+            (result,) = run_batches([batch], lambda strategy: run(indices, strategy))  # noqa: B023
+            norms[upload_indices(indices, norms.device)] = result.to(norms.dtype)
+            for shard, whole in zip(gathered, wholes, strict=True):
+                if is_written and shard.shard_groups:
+                    shard.local.copy_(shard.select_rows(whole))
+        if is_written:
+            increment_versions(weights)
+        return norms
+
+    @override
+    @torch.no_grad()
+    def check(self) -> None:
+        check_weights([shard.local for shard in list_shards(self.constraint_set.weights)])
+        if not self._views:
+            self._strategy.check_geometry()
+
+    @override
+    @disable_dynamo
+    def measure(self) -> Tensor:
+        if not needs_gradient(self.constraint_set.weights):
+            return self._run(lambda _, strategy: strategy.measure(), is_written=False)
+        shards, gradients = list_shards(self.constraint_set.weights), {}
+
+        def differentiate(indices: list[int], strategy: Projection) -> Tensor:
+            """Only l2 norms are gathered for a gradient. Each rank keeps its own rows of it."""
+            whole: ConstraintSet = strategy.constraint_set
+            norms, vectors = converge_norms(whole, for_gradient=True)
+            plan = spectral.get_plan(whole.weights, whole.geometries)
+            for i, x in zip(indices, plan.compute_gradients(whole.weights, vectors), strict=True):
+                gradients[i] = shards[i].select_rows(x).clone()
+            return norms
+
+        norms = self._run(differentiate, is_written=False)
+        saved = [gradients[i] for i in range(len(shards))]
+        return attach_gradients(norms, [x.local for x in shards], saved, lambda _, x: x, False)
+
+    @override
+    def project_(self, counts: Tensor | None, skip: Tensor | None) -> Tensor:
+        norms = self._run(lambda _, strategy: strategy.project_(None, skip), is_written=True)
+        count_hits_(counts, norms, self.constraint_set.caps, skip)
+        return norms
+
+    @override
+    def track_(
+        self,
+        counts: Tensor,
+        skip: Tensor | None,
+        states: list[TrackingState],
+        options: TrackingOptions,
+    ) -> Tensor:
+        def track_subset(indices: list[int], strategy: Projection) -> Tensor:
+            rows = upload_indices(indices, counts.device)
+            subset_counts = counts[rows]
+            norms = strategy.track_(subset_counts, skip, select_items(states, indices), options)
+            counts[rows] = subset_counts
+            return norms
+
+        return self._run(track_subset, is_written=True)
 
 
-def _pad_rows(shard: Shard) -> Tensor:
-    if not shard.shard_groups:
-        return shard.local
-    whole = shard.local.new_zeros(shard.shape)
-    whole[shard.start : shard.start + len(shard.local)] = shard.local
-    return whole
-
-
-def _split_batches(weights: Sequence[Tensor]) -> Iterator[list[list[int]]]:
-    """For each batch, the indices of the layers that use each of its weights."""
+def _split_gathers(weights: Sequence[Tensor]) -> Iterator[list[list[int]]]:
+    """For each collective, yields the indices of the layers that use each of its weights."""
     uses: dict[int, list[int]] = {}
     for i, weight in enumerate(weights):
         uses.setdefault(id(weight), []).append(i)

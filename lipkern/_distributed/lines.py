@@ -1,119 +1,130 @@
-"""Line norms and nearest points of sharded weights. Each collective serves all layers."""
+"""Line norms and nearest points of sharded weights. Each collective serves all layers.
+
+Every rank that holds a part of a weight must make the same calls. Norms are plain tensors, and are
+equal on all of them.
+"""
 
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import override
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.lines import get_plan, upload_patterns
 from .._backends.reference.lines import has_row_lines
 from .._backends.reference.nearest import LineSearch
-from .._backends.scale import upload_indices
-from .._core.geometry import DENSE, DIAGONAL, TWO_TO_INF, Geometries, Geometry, Norm
-from .._core.layout import get_widest_dtype
-from .._ops import lines as ops
+from .._backends.scale import check_weights, count_hits_, scale_
+from .._core.geometry import DENSE, DIAGONAL, TWO_TO_INF, Geometry, Layer, Norm
+from .._core.layout import get_compute_dtype, get_widest_dtype
+from .._ops.projections import dispatch_if_needed
+from .._projections.base import ConstraintSet, Projection
+from .._projections.lines import LineProjection, upload_patterns
 from .._utils.capture import refuse_capture
+from .._utils.compat import disable_dynamo, increment_versions
+from .._utils.upload import upload_indices
 from .ranks import broadcast_tensors, sum_tensors
-from .shards import Shard, list_shards
-
-type LocalLayers = tuple[list[Tensor], list[Tensor], Geometries]
+from .shards import Shard, get_local, list_shards
 
 
-def _select_local_layers(
-    shards: Sequence[Shard], variances: Sequence[Tensor], geometries: Geometries, p: Norm
-) -> tuple[list[int], LocalLayers]:
-    """The layers whose lines each lie within one shard, and the ops' arguments for their parts."""
-    indices, local_geometries = [], []
-    for i, (shard, geometry) in enumerate(zip(shards, geometries, strict=True)):
-        if geometry.kind == DIAGONAL or has_row_lines(geometry, p):
-            indices.append(i)
-            local_geometries.append(geometry._replace(groups=1))
-        elif not shard.shard_groups:
-            indices.append(i)
-            local_geometries.append(geometry)
-    diagonal = [s for s, g in zip(shards, geometries, strict=True) if g.kind == DIAGONAL]
-    own = [
-        variance[shard.start : shard.start + len(shard.local)].to(shard.local.device)
-        for shard, variance in zip(diagonal, variances, strict=True)
+class ShardedLineProjection(Projection):
+    def _split_layers(self, shards: list[Shard]) -> tuple[list[int], list[int], Projection]:
+        """Returns the layers with local lines, the others, and a strategy for the former."""
+        _, variances, geometries, p, *_ = self.constraint_set
+        local, spanning, layers = [], [], []
+        for i, (shard, geometry, variance) in enumerate(
+            zip(shards, geometries, variances, strict=True)
+        ):
+            if geometry.kind == DIAGONAL or has_row_lines(geometry, p):
+                geometry = geometry._replace(groups=1)
+            elif shard.shard_groups:
+                spanning.append(i)
+                continue
+            if variance is not None:
+                variance = shard.select_rows(get_local(variance)).to(shard.local.device)
+            local.append(i)
+            layers.append(Layer(shard.local, geometry, variance))
+        subset = self.constraint_set.select(local)
+        subset = ConstraintSet.from_layers(layers, p, subset.method)._replace(caps=subset.caps)
+        return local, spanning, dispatch_if_needed(LineProjection(subset))
+
+    @override
+    @torch.no_grad()
+    def check(self) -> None:
+        check_weights([shard.local for shard in list_shards(self.constraint_set.weights)])
+
+    @override
+    @disable_dynamo
+    def measure(self) -> Tensor:
+        """Reduces each layer to a small weight with the same norm, which is a sum over the shards.
+
+        A layer with local lines becomes a vector of each shard's norm. Any other becomes one row
+        for each group: the absolute sum, or the l2 norm, of that group's rows.
+        """
+        weights, _, geometries, p, *_ = self.constraint_set
+        shards = list_shards(weights)
+        local, spanning, projection = self._split_layers(shards)
+        if not any(shard.shard_groups for shard in shards):
+            return projection.measure()
+        wide, squares = get_widest_dtype(shards[0].local.device), p == TWO_TO_INF
+        small = {}
+        for i, norm in zip(local, projection.measure().to(wide) if local else (), strict=True):
+            # Each shard has its own element, since the maximum of a collective may drop a NaN.
+            small[i] = F.pad(norm[None], (shards[i].part, shards[i].parts - shards[i].part - 1))
+        for i in spanning:
+            groups = geometries[i].groups
+            touched, blocks = shards[i].split_groups(groups)
+            terms = blocks.to(wide).square() if squares else blocks.abs()
+            sums = F.pad(terms.sum(1, dtype=wide), (0, 0, touched.start, groups - touched.stop))
+            small[i] = sums.view(groups, *shards[i].shape[1:])
+
+        totals = sum_tensors([small[i] for i in sorted(small)], [s.shard_groups for s in shards])
+        layers = list(map(Layer, totals, geometries))
+        for i in local:
+            is_row_wise = p in (math.inf, TWO_TO_INF)
+            layers[i] = Layer(
+                totals[i][:, None] if is_row_wise else totals[i][None], Geometry(DENSE)
+            )
+        for i in spanning if squares else ():  # The offset keeps the root's gradient finite at 0.
+            layers[i] = Layer((totals[i] + torch.finfo(wide).tiny).sqrt(), geometries[i])
+        reduced = LineProjection(ConstraintSet.from_layers(layers, 1.0 if p == 2 else p))
+        norms = dispatch_if_needed(reduced).measure().to(get_compute_dtype(*weights))
+        # Each replica has summed its shards independently, perhaps in another order.
+        replicas = [shard.replica_groups if shard.shard_groups else () for shard in shards]
+        return torch.cat(broadcast_tensors(norms.split(1), replicas)) if any(replicas) else norms
+
+    @override
+    @disable_dynamo
+    @torch.no_grad()
+    def reduce_(self, norms: Tensor, counts: Tensor | None, skip: Tensor | None) -> None:
+        weights, _, geometries, p, method, caps = self.constraint_set
+        shards = list_shards(weights)
+        increment_versions(weights)
+        if method == "rescale":
+            return scale_([shard.local for shard in shards], norms, caps, counts, skip)
+        local, spanning, projection = self._split_layers(shards)
+        if spanning:
+            refuse_capture(norms.device, "search lines that span shards", "run such a step eagerly")
+        if local:
+            projection.reduce_(norms[upload_indices(local, norms.device)], None, skip)
+        if spanning and not (skip is not None and skip):
+            uses, values = defaultdict(list), norms.tolist()
+            for i in spanning:
+                if values[i] > caps[i] * (1 - 2**-20):
+                    uses[id(weights[i])].append((shards[i], geometries[i], caps[i]))
+            for layers in itertools.zip_longest(*uses.values()):  # A tied weight's uses alternate.
+                _shrink_columns_(list(filter(None, layers)), p)
+        return count_hits_(counts, norms, caps, skip)
+
+
+def _shrink_columns_(layers: Sequence[tuple[Shard, Geometry, float]], p: Norm) -> None:
+    """Each pass of the threshold search has one collective, which the host must wait for."""
+    searches = [
+        LineSearch(g, p, upload_patterns(g, p, shard.shape, shard.local.device), cap, shard.local)
+        for shard, g, cap in layers
     ]
-    return indices, ([shards[i].local for i in indices], own, tuple(local_geometries))
-
-
-def compute_norms(
-    shards: Sequence[Shard], variances: Sequence[Tensor], geometries: Geometries, p: Norm
-) -> Tensor:
-    """Each layer is reduced to a small weight with the same norm, which is a sum over the shards.
-
-    A layer with local lines becomes a vector of each shard's norm. Any other becomes one row for
-    each group: the absolute sum, or the l2 norm, of that group's rows.
-    """
-    wide, power = get_widest_dtype(shards[0].local.device), 2 if p == TWO_TO_INF else 1
-    local, layers = _select_local_layers(shards, variances, geometries, p)
-    small = {}
-    for i, norm in (
-        zip(local, ops.compute_norms(*layers, p).to(wide).split(1), strict=True) if local else ()
-    ):
-        # A slot each, since the maximum of a collective may drop a NaN.
-        small[i] = F.pad(norm, (shards[i].part, shards[i].parts - shards[i].part - 1))
-    spanning = sorted(set(range(len(shards))).difference(local))
-    for i in spanning:
-        groups = geometries[i].groups
-        touched, blocks = shards[i].split_groups(groups)
-        terms = blocks.abs() if power == 1 else blocks.to(wide).square()
-        sums = F.pad(terms.sum(1, dtype=wide), (0, 0, touched.start, groups - touched.stop))
-        small[i] = sums.view(groups, *shards[i].shape[1:])
-
-    weights = sum_tensors([small[i] for i in range(len(shards))], [s.shard_groups for s in shards])
-    reduced = list(geometries)
-    for i in local:
-        weights[i] = weights[i][:, None] if p in (math.inf, TWO_TO_INF) else weights[i][None]
-        reduced[i] = Geometry(DENSE)
-    for i in spanning if power == 2 else ():  # The offset keeps the root's gradient finite at 0.
-        weights[i] = (weights[i] + torch.finfo(wide).tiny).sqrt()
-    return ops.compute_norms(weights, [], tuple(reduced), 1.0 if p == 2 else p)
-
-
-def shrink_(
-    weights: Sequence[Tensor],
-    variances: Sequence[Tensor],
-    geometries: Geometries,
-    p: Norm,
-    norms: Tensor,
-    caps: list[float],
-    skip: Tensor | None,
-) -> None:
-    shards = list_shards(weights)
-    local, layers = _select_local_layers(shards, variances, geometries, p)
-    if local:
-        own = norms[upload_indices(local, norms.device)]
-        ops.shrink_(*layers, p, own, [caps[i] for i in local], None, skip)
-    spanning = sorted(set(range(len(shards))).difference(local))
-    if not spanning:
-        return
-    refuse_capture(norms.device, "search lines that span shards", "run such a step eagerly")
-    if skip is not None and skip:
-        return
-    exceeds = [norm > cap * (1 - 2**-20) for norm, cap in zip(norms.tolist(), caps, strict=True)]
-    uses: dict[int, list[tuple[Shard, Geometry, float]]] = defaultdict(list)
-    for i in spanning:
-        uses[id(weights[i])] += [(shards[i], geometries[i], caps[i])] * exceeds[i]
-    for turn in itertools.zip_longest(*uses.values()):  # A tied weight's uses, one after another.
-        _shrink_columns_(list(filter(None, turn)), p)
-
-
-def _shrink_columns_(layers: list[tuple[Shard, Geometry, float]], p: Norm) -> None:
-    """One collective for each pass of the threshold search, which the host must wait for."""
-    searches = {}
-    for i, (shard, geometry, cap) in enumerate(layers):
-        is_patterned = get_plan((geometry,), p).patterned
-        patterns = (
-            upload_patterns(geometry, shard.shape, shard.local.device) if is_patterned else None
-        )
-        searches[i] = LineSearch(geometry, p, patterns, cap, shard.local)
 
     def sum_rows(i: int) -> Tensor:
         shard, geometry, _ = layers[i]
@@ -121,7 +132,7 @@ def _shrink_columns_(layers: list[tuple[Shard, Geometry, float]], p: Norm) -> No
         totals = searches[i].sum_rows(blocks.unflatten(2, (shard.shape[1], -1)), touched)
         return F.pad(totals, (0, 0, 0, 0, touched.start, geometry.groups - touched.stop))
 
-    active = list(searches)
+    active = list(range(len(layers)))
     while active:
         totals = sum_tensors(
             list(map(sum_rows, active)), [layers[i][0].shard_groups for i in active]

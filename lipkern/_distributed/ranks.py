@@ -7,23 +7,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._utils.compat import get_device_types
+from .._utils.compat import get_device_types, is_distributed
 
 type Groups = tuple[Any, ...]
 """Process groups. A collective runs over each in turn."""
-
-_AVAILABLE = dist.is_available()
-
-
-def is_active() -> bool:
-    return _AVAILABLE and dist.is_initialized()
 
 
 class Ranks:
     """A `process_group` argument, in a form that its owner can copy and pickle."""
 
     def __init__(self, group: Any, is_unpickled: bool = False) -> None:
-        if group is not None and not (_AVAILABLE and isinstance(group, dist.ProcessGroup)):
+        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(
                 "process_group must be None or a ProcessGroup that includes this rank, such as "
                 f"mesh.get_group(), got {group!r}"
@@ -37,11 +31,11 @@ class Ranks:
         return Ranks, (None, self._is_unpickled or self.group is not None)
 
     def has_peers(self) -> bool:
-        if self._is_unpickled and is_active():
+        if self._is_unpickled and is_distributed():
             raise RuntimeError(
                 "a process group cannot be pickled: set process_group on the unpickled object"
             )
-        return is_active() and dist.get_world_size(self.group) > 1
+        return is_distributed() and dist.get_world_size(self.group) > 1
 
     def gather_objects(self, value: Any, device: torch.device) -> list[Any]:
         """Every rank's `value`, in the order of the ranks."""

@@ -1,24 +1,15 @@
 """The rows of a DTensor that this rank holds."""
 
 import math
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .ranks import Groups, broadcast_tensors
-
-
-def has_dtensor(tensors: Iterable[Tensor]) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # Importing it takes a second.
-    return module is not None and module.DTensor in map(type, tensors)
-
-
-def is_dtensor(tensor: Tensor) -> bool:
-    return has_dtensor((tensor,))
+from .._utils.compat import is_dtensor
+from .ranks import Groups, sum_tensors
 
 
 class Shard(NamedTuple):
@@ -26,7 +17,7 @@ class Shard(NamedTuple):
 
     local: Tensor
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     start: int = 0
     part: int = 0
     parts: int = 1
@@ -39,6 +30,9 @@ class Shard(NamedTuple):
     def offset(self) -> int:
         """The number of elements before these."""
         return self.start * math.prod(self.shape[1:])
+
+    def select_rows(self, whole: Tensor) -> Tensor:
+        return whole[self.start : self.start + len(self.local)] if self.shard_groups else whole
 
     def split_groups(self, groups: int) -> tuple[slice, Tensor]:
         """The groups of rows that this shard overlaps, and `[group, row, rest]` of those.
@@ -128,12 +122,11 @@ def list_shards(weights: Sequence[Tensor]) -> list[Shard]:
     return [get_shard(weight, f"the weight of layer {i}") for i, weight in enumerate(weights)]
 
 
-def list_whole_weights(shards: Sequence[Shard]) -> list[Tensor]:
-    """The weights if this rank has all of each, so that the kernels apply; otherwise nothing."""
-    return [] if any(shard.shard_groups for shard in shards) else [s.local for s in shards]
-
-
-def synchronize_norms(norms: Tensor, shards: Sequence[Shard]) -> Tensor:
-    """Each replica has summed its shards independently, perhaps in another order."""
-    groups = [shard.replica_groups if shard.shard_groups else () for shard in shards]
-    return torch.cat(broadcast_tensors(norms.split(1), groups)) if any(groups) else norms
+def gather_rows(shards: Sequence[Shard]) -> list[Tensor]:
+    """Returns the whole tensors, from one collective. One that is not split is not copied."""
+    padded = [x.local.new_zeros(x.shape) if x.shard_groups else x.local for x in shards]
+    for shard, whole in zip(shards, padded, strict=True):
+        if shard.shard_groups:
+            shard.select_rows(whole).copy_(shard.local)
+    wholes = sum_tensors(padded, [shard.shard_groups for shard in shards])
+    return [whole.to(shard.local.dtype) for whole, shard in zip(wholes, shards, strict=True)]

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .._backends.step import StepJob
-from .shards import get_local, get_shard, is_dtensor
+from .._utils.compat import is_dtensor
+from .shards import get_local, get_shard
 
 
 def get_local_gradient(param: Any) -> Tensor:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from .ranks import is_active
+from .._utils.compat import is_distributed
 
 
 def watch_for_zero(
@@ -20,7 +20,7 @@ def watch_for_zero(
     ZeRO passes its local optimiser nothing that identifies it, but its step runs the global hooks.
     """
     package = sys.modules.get("torch.distributed.optim")
-    if package is None or not is_active():
+    if package is None or not is_distributed():
         return None
     reference = weakref.ref(optimizer)
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .._core.geometry import CONV_TRANSPOSE, Geometry
-from .._utils.compat import get_buffers, get_parameters, unwrap_module
+from .._utils.compat import disable_parallelism, get_buffers, get_parameters
 from .batch_norm import BATCH_NORM
 from .convolution import CONV, create_conv_geometry
 from .registry import list_specs
@@ -40,8 +40,10 @@ def infer_input_sizes(
     model: nn.Module, example_input: Any, convolutions: Sequence[Kernel]
 ) -> dict[Kernel, list[Geometry]]:
     """Each geometry that each convolution's weight is applied with."""
-    recorder, model = _Recorder(convolutions), unwrap_module(model)
+    recorder = _Recorder(convolutions)
     with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(disable_parallelism(module))
         for module, _ in filter(_is_torch_convolution, convolutions):
             stack.enter_context(_intercept_forward(module, recorder.run_forward))
         stack.enter_context(_suppress_side_effects(model))
@@ -105,11 +107,11 @@ class _Recorder(TorchFunctionMode):
 
 def _restore_padding(kernel: Kernel, geometry: Geometry, size: tuple[int, ...]) -> Geometry:
     """A module with another mode than zeros pads first, and then convolves without padding."""
-    own = next(spec.geometry for spec in list_specs(kernel[0]) if spec.name == kernel[1])
-    unpadded = own._replace(padding=((0, 0),) * len(size), padding_mode="zeros")
-    inner = tuple(n - sum(sides) for n, sides in zip(size, own.padding, strict=True))
-    if own.padding_mode != "zeros" and geometry == unpadded and min(inner) > 0:
-        return own._replace(input_size=inner)
+    declared = next(spec.geometry for spec in list_specs(kernel[0]) if spec.name == kernel[1])
+    unpadded = declared._replace(padding=((0, 0),) * len(size), padding_mode="zeros")
+    inner = tuple(n - sum(sides) for n, sides in zip(size, declared.padding, strict=True))
+    if declared.padding_mode != "zeros" and geometry == unpadded and min(inner) > 0:
+        return declared._replace(input_size=inner)
     return geometry._replace(input_size=size)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 type ComputeGradients = Callable[[list[Tensor], list[Tensor]], list[Tensor]]
-"""From the weights and the tensors saved beside them, each norm's gradient."""
+"""Returns each norm's gradient, from the weights and the tensors saved beside them."""
 
 
 def chain_gradients(gradients: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
@@ -18,12 +18,23 @@ def refuse_second_derivative(*_: Any) -> Any:
     raise NotImplementedError("an l2 or 2→∞ norm can be differentiated only once")
 
 
-class AttachGradients(Function):
-    """Makes norms of detached weights differentiable.
+def attach_gradients(
+    norms: Tensor,
+    weights: list[Tensor],
+    saved: list[Tensor],
+    compute: ComputeGradients,
+    is_linear: bool,
+) -> Tensor:
+    """Makes `norms` differentiable: once, or any number of times if they are piecewise linear."""
 
-    torch.func does not support the autograd formula that is registered with an op.
-    """
+    def compute_gradients(weights: list[Tensor], saved: list[Tensor]) -> list[Tensor]:
+        gradients = compute(detach_all(weights), saved)
+        return gradients if is_linear else list(map(_FinalDerivative.apply, gradients, weights))
 
+    return _AttachGradients.apply(compute_gradients, norms, *weights, *saved)
+
+
+class _AttachGradients(Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -46,7 +57,7 @@ class AttachGradients(Function):
         )
 
 
-class FinalDerivative(Function):
+class _FinalDerivative(Function):
     """A gradient that depends on `weight`, but whose own derivative is not implemented."""
 
     generate_vmap_rule = True

@@ -7,31 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.geometry import decode_geometries
 from .._utils.compat import tree_leaves, tree_map
 
 _LIBRARY = torch.library.Library("lipkern", "DEF")
 
-GEOMETRY = "int[] geometry, float[] eps"
-"""The arguments that `encode_geometries` returns."""
-
-NORM = "float[] p"
-"""One number, or two for a norm between different spaces."""
-
 
 def define_op(
-    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], synchronizes: bool = False
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any] = lambda *_: None,
+    synchronizes: bool = False,
 ) -> Any:
-    """Registers one kernel for all devices, and returns the op.
-
-    `kernel` and `fake` receive the GEOMETRY arguments as one tuple of geometries.
-    """
-    if NORM in schema:
-        position = schema.replace(GEOMETRY, "").partition(NORM)[0].count(",")
-        kernel = functools.partial(_call_with_norm, kernel, position)
-    if GEOMETRY in schema:
-        position = schema.partition(GEOMETRY)[0].count(",")
-        kernel, fake = (functools.partial(_call_decoded, f, position) for f in (kernel, fake))
+    """Registers one kernel for all devices, and returns the op."""
     tags = [torch.Tag.pt2_compliant_tag] + [torch.Tag.cudagraph_unsafe] * synchronizes
     name = _LIBRARY.define(schema, tags=tags)
     op = getattr(torch.ops.lipkern, name).default
@@ -41,18 +28,6 @@ def define_op(
     if name.endswith("_"):  # Like an optimiser's update, these are not recorded by autograd.
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return op
-
-
-def _call_decoded(function: Callable[..., Any], position: int, *arguments: Any) -> Any:
-    geometries = decode_geometries(*arguments[position : position + 2])
-    return function(*arguments[:position], geometries, *arguments[position + 2 :])
-
-
-def _call_with_norm(function: Callable[..., Any], position: int, *arguments: Any) -> Any:
-    p = arguments[position]
-    return function(
-        *arguments[:position], p[0] if len(p) == 1 else tuple(p), *arguments[position + 1 :]
-    )
 
 
 def _call_fake(fake: Callable[..., Any], *arguments: Any) -> Any:

@@ -22,7 +22,6 @@ _step = define_op(
     int[] indices, int[] offsets, int[] group_sizes, float[] options, Tensor[] lrs, Tensor[] sigmas,
     int[] seeds, Tensor? grad_scale, Tensor? found_inf) -> ()""",
     run_step,
-    lambda *_: None,
 )
 
 

@@ -1,1 +1,1 @@
-"""Projection strategies. A module here that calls `register_projection` adds one."""
+"""The strategies that measure and project weights, and a constraint's plan for running them."""

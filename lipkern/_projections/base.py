@@ -1,110 +1,132 @@
-"""The interface of a projection, and the choice of one for each layer."""
+"""A constraint set, and the interface of the strategies that project onto one."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from .._backends import scale
+from .._backends.caps import CapTable
 from .._backends.lanczos_config import TrackingOptions
-from .._backends.lines import LinePlan
-from .._core.geometry import Geometry, Layer, Norm
-from .._distributed.ops import select_ops
-from .._distributed.shards import get_local
-from .._utils.compat import is_abstract, is_wrapper
+from .._backends.scale import LineArguments
+from .._core.errors import LayerError
+from .._core.geometry import Geometries, Layer, Norm
 
 type TrackingState = dict[str, Any]
 """A layer's tensors and flags between steps. They are part of a constraint's `state_dict`."""
 
 
-class Projection:
-    """Projects a batch of layers on one device."""
+def select_items[T](items: Sequence[T], indices: Sequence[int]) -> list[T]:
+    return [items[i] for i in indices]
 
-    needs_one_dtype: ClassVar[bool] = False
-    needs_input_size: ClassVar[bool] = False
 
-    def __init__(self, layers: Sequence[Layer], p: Norm, method: str) -> None:
-        self.p, self.method = p, method
-        self.weights = [layer.weight for layer in layers]
-        self.variances = [layer.variance for layer in layers if layer.variance is not None]
-        self.geometries = tuple([layer.geometry for layer in layers])
-        self.ops = select_ops(self.weights)
+class ConstraintSet(NamedTuple):
+    """The weights of some linear maps whose norm `p` must be within their caps.
 
-    @staticmethod
-    def accepts(geometry: Geometry, p: Norm, method: str) -> bool:
-        raise NotImplementedError
+    Each list has one entry for each map. A set that is only measured needs no caps.
+    """
+
+    weights: list[Tensor]
+    variances: list[Tensor | None]
+    geometries: Geometries
+    p: Norm
+    method: str
+    caps: list[float]
 
     @classmethod
-    def select_for_weight(cls, weight: Tensor, geometry: Geometry) -> type["Projection"]:
-        """This projection, or one that replaces it for this weight and accepts the same state."""
-        return cls
+    def from_layers(
+        cls, layers: Sequence[Layer], p: Norm, method: str = "rescale", caps: Sequence[float] = ()
+    ) -> Self:
+        weights, variances = [x.weight for x in layers], [x.variance for x in layers]
+        return cls(weights, variances, tuple([x.geometry for x in layers]), p, method, list(caps))
 
-    def project(self, caps: list[float], counts: Tensor | None, skip: Tensor | None) -> Tensor:
-        """Returns the norms from before.
+    def get_layer(self, index: int) -> Layer:
+        return Layer(self.weights[index], self.geometries[index], self.variances[index])
 
-        Adds (whether the cap was exceeded, 1) to each row of `counts`. If `skip` is not zero,
-        nothing is written.
-        """
-        raise NotImplementedError
+    def select(self, indices: Sequence[int]) -> "ConstraintSet":
+        weights, variances, geometries, p, method, caps = self
+        if isinstance(caps, CapTable):
+            caps = caps.select(indices)
+        elif caps:
+            caps = select_items(caps, indices)
+        tensors = select_items(weights, indices), select_items(variances, indices)
+        return ConstraintSet(*tensors, tuple(select_items(geometries, indices)), p, method, caps)
+
+
+class Projection:
+    """Projects a batch of layers on one device onto their constraint set.
+
+    A method that takes `counts` adds (whether the cap was exceeded, 1) to each layer's row. It
+    writes nothing if `skip` is not zero.
+    """
+
+    def __init__(self, constraint_set: ConstraintSet) -> None:
+        self.constraint_set = constraint_set
+
+    def set_caps(self, caps: list[float]) -> None:
+        self.constraint_set = self.constraint_set._replace(caps=caps)
+
+    def check_geometry(self) -> None:
+        """Raises if the weights' shapes do not fit their geometries."""
 
     def check(self) -> None:
-        """Raises what `project` would, and writes nothing."""
-        weights = [get_local(weight).detach() for weight in self.weights]
-        if not any(is_wrapper(weight) or is_abstract(weight) for weight in weights):
-            scale.check_weights(weights)
+        """Raises what `project_` would, and writes nothing."""
+        scale.check_weights(self.constraint_set.weights)
+        self.check_geometry()
 
-    @classmethod
-    def create_state(cls, layer: Layer) -> TrackingState:
-        return {}
+    def measure(self) -> Tensor:
+        """Returns each layer's norm."""
+        raise NotImplementedError
 
-    def track(
+    def reduce_(self, norms: Tensor, counts: Tensor | None, skip: Tensor | None) -> None:
+        """Brings each layer whose entry in `norms` exceeds its cap within that cap."""
+        scale.scale_(self.constraint_set.weights, norms, self.constraint_set.caps, counts, skip)
+
+    def project_(self, counts: Tensor | None, skip: Tensor | None) -> Tensor:
+        """Returns the norms from before the projection."""
+        norms = self.measure()
+        self.reduce_(norms, counts, skip)
+        return norms
+
+    def track_(
         self,
-        caps: list[float],
         counts: Tensor,
         skip: Tensor | None,
         states: list[TrackingState],
         options: TrackingOptions,
     ) -> Tensor:
-        """As `project`, for a constraint's step, which may start from the last step's result."""
-        return self.project(caps, counts, skip)
+        """As `project_`, for a constraint's step, which may start from the last step's `states`."""
+        return self.project_(counts, skip)
 
-    def get_line_plan(self) -> LinePlan | None:
-        """The extension's plan for the whole projection, if it has one."""
+    def get_line_arguments(self, norms: Tensor, counts: Tensor | None) -> LineArguments | None:
+        """Returns None unless the extension can run `project_` alone, into these tensors."""
         return None
 
-    def has_plain_tensors(self) -> bool:
-        return not any(is_wrapper(t) or t.is_meta for t in self.weights + self.variances)
+
+class Batch(NamedTuple):
+    indices: list[int]
+    """The indices of its layers in the whole constraint set."""
+    projection: Projection
 
 
-PROJECTIONS: list[type[Projection]] = []
+def run_batches(batches: Sequence[Batch], run: Callable[[Projection], Any]) -> list[Any]:
+    """An error names its layer by the index in the whole constraint set."""
+    results = []
+    for indices, projection in batches:
+        try:
+            results.append(run(projection))
+        except LayerError as error:
+            error.relabel(indices)
+            raise
+    return results
 
 
-def register_projection[T: type[Projection]](projection: T) -> T:
-    PROJECTIONS.append(projection)
-    return projection
-
-
-def select_projection(geometry: Geometry, p: Norm, method: str) -> type[Projection]:
-    for projection in PROJECTIONS:
-        if projection.accepts(geometry, p, method):
-            return projection
-    raise ValueError(f"no projection takes a {geometry.kind} layer with p={p}, method={method!r}")
-
-
-def create_batches(
-    layers: Sequence[Layer], p: Norm, method: str, partitions: Sequence[Hashable] = ()
-) -> list[tuple[list[int], Projection]]:
-    """The indices of each batch's layers, and its projection.
-
-    Layers that differ in `partitions` are in different batches.
-    """
-    batches: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for i, (weight, geometry, _) in enumerate(layers):
-        projection = select_projection(geometry, p, method).select_for_weight(weight, geometry)
-        dtype = weight.dtype if projection.needs_one_dtype else None
-        batches[projection, weight.device, dtype, partitions[i] if partitions else None].append(i)
-    return [
-        (indices, key[0]([layers[i] for i in indices], p, method))
-        for key, indices in batches.items()
-    ]
+def merge_norms(batches: Sequence[Batch], norms: list[Tensor]) -> Tensor:
+    """Puts each batch's norms at its layers' indices, on the first batch's device."""
+    if len(norms) <= 1:
+        return norms[0] if norms else torch.empty(0, dtype=torch.float32)
+    merged: dict[int, Tensor] = {}
+    for batch, values in zip(batches, norms, strict=True):
+        merged.update(zip(batch.indices, values.to(norms[0].device).unbind(), strict=True))
+    return torch.stack([merged[i] for i in range(len(merged))])

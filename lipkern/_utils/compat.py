@@ -1,7 +1,8 @@
-"""Every private torch API that lipkern's Python uses."""
+"""What lipkern asks about torch's state and tensors, with every private API that it uses."""
 
+import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch._C import (
     _are_functorch_transforms_active,
     _increment_version,
+    _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch._subclasses.fake_tensor import FakeTensor
@@ -21,23 +23,48 @@ from torch.utils import _python_dispatch, _pytree
 OpOverload = torch._ops.OpOverload
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 TorchSpectralNorm = _SpectralNorm
+copy_tensors_ = torch._foreach_copy_
+disable_dispatch_modes = _python_dispatch._disable_current_modes
+disable_torch_function = torch._C.DisableTorchFunction
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 # Unlike torch.compiler.disable, this does not import the compiler until the first call.
 disable_dynamo = torch._disable_dynamo
 increment_versions = _increment_version
+_PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
+_HAS_DISTRIBUTED = torch.distributed.is_available()
 is_transform_active = _are_functorch_transforms_active
 
 
 def is_tracing() -> bool:
-    """Whether a compiler, a dispatch mode or torch.func must see each op."""
-    return is_compiling() or _len_torch_dispatch_stack() > 0 or is_transform_active()
+    """Whether a compiler, torch.jit.trace, a dispatch mode or torch.func must see each op."""
+    return (
+        is_compiling() or _len_torch_dispatch_stack() > 0 or is_transform_active() or _is_tracing()
+    )
 
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether its class overrides `__torch_dispatch__`, so that it has no memory of its own."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether the extension can read its elements."""
+    return not (is_wrapper(tensor) or tensor.is_meta)
+
+
+def is_distributed() -> bool:
+    return _HAS_DISTRIBUTED and torch.distributed.is_initialized()
+
+
+def has_dtensor(tensors: Iterable[Tensor]) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Importing it takes a second.
+    return module is not None and module.DTensor in map(type, tensors)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return has_dtensor((tensor,))
 
 
 def is_abstract(tensor: Tensor) -> bool:
@@ -52,7 +79,6 @@ def needs_plain_ops(tensor: Tensor) -> bool:
     """Whether the extension cannot read it, or something must see each op that is applied to it."""
     return (
         is_tracing()
-        or torch._C._get_tracing_state() is not None
         or is_wrapper(tensor)
         or not (tensor.is_cpu or tensor.is_cuda)
         or tensor._is_zerotensor()
@@ -91,11 +117,28 @@ def get_power_vectors(parametrization: nn.Module) -> tuple[Any, Any]:
     return parametrization._buffers["_u"], parametrization._buffers["_v"]
 
 
+def is_fsdp1_module(module: nn.Module) -> bool:
+    return "_fsdp_wrapped_module" in module._modules
+
+
+@contextlib.contextmanager
+def disable_parallelism(module: nn.Module) -> Iterator[None]:
+    """Makes a data-parallel wrapper run on one device, and without a collective."""
+    changes = (
+        {"device_ids": [], "_use_python_reducer": True} if isinstance(module, _PARALLEL) else {}
+    )
+    previous = {name: vars(module).get(name) for name in changes}
+    vars(module).update(changes)
+    try:
+        yield
+    finally:
+        vars(module).update(previous)
+
+
 def unwrap_module(module: nn.Module) -> nn.Module:
     """The module inside data-parallel, `torch.compile`, checkpointing and FSDP1 wrappers."""
-    is_parallel = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
     names = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-    for name in ("module",) if is_parallel else names:
+    for name in ("module",) if isinstance(module, _PARALLEL) else names:
         if name in module._modules:
             return unwrap_module(getattr(module, name))
     return module

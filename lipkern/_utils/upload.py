@@ -74,6 +74,10 @@ def upload_values(values: Sequence[float], dtype: torch.dtype, device: torch.dev
     return upload.tables[0]
 
 
+def upload_indices(indices: Sequence[int], device: torch.device) -> Tensor:
+    return upload_values(indices, torch.int64, device)
+
+
 @functools.lru_cache(maxsize=256)
 def _upload_values(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Upload:
     return Upload([torch.tensor(values, dtype=dtype, device="cpu").numpy()], device)

@@ -14,8 +14,8 @@ from .._core.rule_config import (
     average_square_,
     number,
 )
-from .._plan.step import Group
 from ._base import REQUIRED, LangevinOptimizer
+from ._plan import Group
 
 
 @dataclasses.dataclass(kw_only=True)

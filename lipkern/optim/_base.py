@@ -12,16 +12,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 from torch.utils.hooks import RemovableHandle
 
+from .._constraint.attachment import AttachedProjection
 from .._core.layout import FLOAT_DTYPES
 from .._core.rule_config import NON_NEGATIVE, RuleConfig, check_number
 from .._distributed.fsdp import refuse_fsdp1
 from .._distributed.ranks import HasRanks
 from .._distributed.zero import watch_for_zero
-from .._plan.optimizer_state import copy_saved_state
-from .._plan.projection import AttachedProjection
-from .._plan.step import Group, StepPlan, list_parameters
 from .._utils.compat import disable_dynamo
+from ._plan import Group, StepPlan, list_parameters
 from ._seeds import fill_seeds, renew_seeds
+from ._state import copy_saved_state
 
 REQUIRED: Any = inspect.Parameter.empty
 """The default of a required keyword whose error message gives advice."""
@@ -197,6 +197,10 @@ class LangevinOptimizer(Optimizer, HasRanks):
     def _adapt_state(self) -> None:
         """Updates the state after the groups' options were edited."""
 
+    def _prepare_correction(self) -> Callable[[], None] | None:
+        """Returns any stage between the update and the projections, which then are not fused."""
+        return None
+
     # The step is already fused, so a compiler would only add guards.
     @disable_dynamo
     def _update_parameters(self) -> None:
@@ -208,7 +212,8 @@ class LangevinOptimizer(Optimizer, HasRanks):
         configs = list(map(create_config, groups))
         scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         projections = list(self._projections.values())
-        fusion = projections[0].get_fusion() if projections else None
+        correct = self._prepare_correction()
+        fusion = projections[0].get_fusion() if projections and not correct else None
         is_fused = self._plan.run_native(configs, groups, self.state, *scaling, fusion)
         if is_fused is None:
             if self._was_rewound():
@@ -217,5 +222,7 @@ class LangevinOptimizer(Optimizer, HasRanks):
                 configs = list(map(create_config, groups))
             self._plan.run_general(configs, groups, self.state, *scaling)
         self._used_seeds = [config.seed for config in configs]
+        if correct:
+            correct()
         for i, projection in enumerate(projections):
             projection.run(scaling[1], is_fused and i == 0)

@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Mapping
-from typing import Any, override
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, override
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from torch.utils.hooks import RemovableHandle
 
 from .._core.rule_config import (
     BELOW_ONE,
@@ -19,9 +21,12 @@ from .._core.rule_config import (
     average_square_,
     number,
 )
-from .._plan.optimizer_state import complete_state
-from .._plan.step import Group
+from .._projections.reflection import Reflection
 from ._base import LangevinOptimizer
+from ._chains import Chains
+from ._plan import Group, list_parameters
+from ._seeds import has_noise
+from ._state import complete_state
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -32,7 +37,7 @@ class SamplerConfig(RuleConfig):
     residual_name = "residual"
 
     noise_eps: float = 0.0
-    """Not used."""
+    """A sampler does not use this option."""
     localization: float = number(NON_NEGATIVE)
 
     def _list_anchor(self) -> list[str]:
@@ -121,6 +126,48 @@ class SGHMCConfig(SamplerConfig):
 
 
 class Sampler(LangevinOptimizer):
+    _config_type: ClassVar[type[SamplerConfig]]
+
+    @override
+    def _initialize_transient_state(self) -> None:
+        super()._initialize_transient_state()
+        self._reflections: OrderedDict[int, Callable[[list[Tensor]], Reflection]] = OrderedDict()
+        self._chains = Chains()
+
+    def _register_reflection(
+        self, get_reflection: Callable[[list[Tensor]], Reflection]
+    ) -> RemovableHandle:
+        handle = RemovableHandle(self._reflections)
+        self._reflections[handle.id] = get_reflection
+        return handle
+
+    @override
+    def _prepare_correction(self) -> Callable[[], None] | None:
+        if not self._reflections:
+            return None
+        params = list_parameters(self.param_groups)
+        reflections = [get_reflection(params) for get_reflection in self._reflections.values()]
+        capped = set().union(*(reflection.uses for reflection in reflections))
+        if len(capped) < sum(len(reflection.uses) for reflection in reflections):
+            raise ValueError(
+                "a sampler cannot keep its density under two constraints on one parameter: "
+                "map its layer to None in the max_norm of one of them"
+            )
+        # At a temperature of 0 the density is at the constrained minimum, which projection finds.
+        configs = {
+            param: config
+            for group in self.param_groups
+            if has_noise((config := self._config_type.from_group(group)).sigma)
+            for param in group["params"]
+            if param.grad is not None and param in capped
+        }
+        self._chains.save_starts(list(configs), self.state)
+
+        def get_preconditioner(param: Tensor) -> Tensor | None:
+            return configs[param].compute_preconditioner(state := self.state[param], state["step"])
+
+        return lambda: self._chains.reflect_(reflections, self.state, get_preconditioner)
+
     @override
     def _merge_group(self, current: Group, saved: Group) -> Group:
         if "temperature" not in saved:

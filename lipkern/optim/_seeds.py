@@ -8,11 +8,11 @@ from torch import Tensor
 
 from .._distributed.ranks import Ranks
 from .._distributed.seeds import synchronize_seed
-from .._plan.step import Group, list_parameters
+from ._plan import Group, list_parameters
 
 
-def _has_noise(sigma: float | Tensor) -> bool:
-    """Reading one on a GPU would synchronise."""
+def has_noise(sigma: float | Tensor) -> bool:
+    """A tensor on a GPU counts as noise, since reading it would synchronise."""
     return (isinstance(sigma, Tensor) and not sigma.is_cpu) or bool(sigma != 0)
 
 
@@ -21,7 +21,7 @@ def fill_seeds(
 ) -> None:
     """At the first step with noise, gives each unseeded group another group's seed or a new one."""
     unseeded = [group for group in groups if group["seed"] is None]
-    if not unseeded or not any(_has_noise(group[noise_option]) for group in unseeded):
+    if not unseeded or not any(has_noise(group[noise_option]) for group in unseeded):
         return
     seed = next((group["seed"] for group in groups if group["seed"] is not None), None)
     if seed is None:

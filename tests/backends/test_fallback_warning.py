@@ -9,7 +9,8 @@ from torch import nn
 
 import lipkern
 from lipkern import _C
-from lipkern._backends import dispatch, lines, step
+from lipkern._backends import dispatch, step
+from lipkern._projections import lines
 from lipkern.optim import LangevinAdam
 
 GPU = torch.device("cuda", 0)

@@ -35,7 +35,7 @@ LOW_RANK_LENGTH_TOLERANCE = 0.7
 def assert_step_matches_reference(tracked):
     weights = [weight.cpu() for weight in tracked.weights]
     vectors = [vector.cpu().clone() for vector in tracked.vectors]
-    operators = spectral.list_operators(weights, decode_geometries(*tracked.geometry))
+    operators = spectral.get_plan(weights, decode_geometries(*tracked.geometry)).operators
     options = TrackingOptions(tracked.iterations, tracked.tolerance)
     config = create_tracking_config(options, 0, tracked.caps, tracked.step_count.cpu(), None)
     norms = tracked.step().cpu()

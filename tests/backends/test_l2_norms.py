@@ -21,7 +21,7 @@ from support import assert_same, assert_unchanged, every_dtype, every_layout, ra
 from torch import nn
 
 import lipkern
-from lipkern._backends import convergence
+from lipkern._projections import convergence
 
 pytestmark = pytest.mark.filterwarnings("error::lipkern.ConvergenceWarning")
 

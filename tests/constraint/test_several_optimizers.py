@@ -16,7 +16,7 @@ from torch.optim import SGD
 from torch.utils.hooks import RemovableHandle
 
 from lipkern import Constraint
-from lipkern._plan.projection import ProjectionPlan
+from lipkern._projections.plan import PlannedBatch
 from lipkern.optim import LangevinSGD
 
 pytestmark = pytest.mark.filterwarnings("error:no attached optimiser")
@@ -64,7 +64,7 @@ def test_each_lipkern_optimizer_fuses_only_its_own_layers():
     for optimizer in optimizers:
         run_steps(optimizer, 1)
     model[2].weight.data.mul_(5)
-    with mock.patch.object(ProjectionPlan, "run_if_current") as separate_projection:
+    with mock.patch.object(PlannedBatch, "project_") as separate_projection:
         with assert_unchanged(model[2]):
             run_steps(optimizers[0], 1), run_steps(optimizers[1], 1)
         run_steps(optimizers[2], 1)

@@ -182,3 +182,11 @@ def test_a_functional_convolution_has_the_geometry_of_its_call():
     applied = nn.Conv1d(2, 3, 3, padding=1)
     applied.weight = model.conv.weight
     assert compute_true_norm(applied, 2, (9,)) == pytest.approx(0.1, rel=1e-4)
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel])
+def test_a_hook_on_a_wrapper_sets_the_input_size(wrap):
+    wrapper = wrap(nn.Sequential(nn.Conv1d(1, 1, 3)))
+    wrapper.register_forward_pre_hook(lambda _, arguments: arguments[0].repeat(1, 1, 4))
+    constraint = Constraint(wrapper, 1.0, 2, example_input=torch.zeros(1, 1, 5))
+    assert list(constraint.state_dict()["layers"]) == ["0@20"]

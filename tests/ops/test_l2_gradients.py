@@ -16,7 +16,7 @@ from support import every_dtype, every_layout, randn
 from torch import nn
 
 import lipkern
-from lipkern._backends import convergence
+from lipkern._projections import convergence
 
 pytestmark = pytest.mark.filterwarnings("error::lipkern.ConvergenceWarning")
 

@@ -78,7 +78,11 @@ def create_training(name, device, seed):
         relative=case.relative,
         example_input=torch.zeros(2, 2, 5, device=device, dtype=case.dtype),
     )
-    constraint.attach(optimizer)
+    if scheduler_type is optim.TemperatureScheduler:
+        # The stored runs of samplers were projected, whereas `attach` now reflects their steps.
+        optimizer.register_step_post_hook(lambda *_: constraint.project())
+    else:
+        constraint.attach(optimizer)
     scheduler = scheduler_type(optimizer, lambda epoch: 1 / (1 + epoch))
     return {
         "model": model,

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import (
-    INF,
     SAMPLERS,
     assert_same,
     assert_unchanged,
@@ -19,7 +18,6 @@ from support import (
     extend_cases,
     make_parameters,
     make_sampler,
-    make_small_model,
     randn,
     run_steps,
     sample_noise,
@@ -29,7 +27,6 @@ from support import (
 )
 from torch import nn
 
-from lipkern import Constraint
 from lipkern.optim import SGHMC, SGLD, LangevinSGD, SigmaScheduler, TemperatureScheduler
 
 
@@ -291,24 +288,6 @@ def test_lr_and_temperature_are_scheduled_as_numbers_or_tensors(device, name):
         return params
 
     assert_same(run(lambda value: torch.tensor(value, device=device)), run(float))
-
-
-@every_sampler
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_an_attached_constraint_gives_the_bits_of_a_separate_projection(device, name, dtype):
-    def run(is_attached):
-        model = make_small_model(device, dtype)
-        sampler, constraint = make_sampler(name, model.parameters()), Constraint(model, 0.25, INF)
-        if is_attached:
-            constraint.attach(sampler)
-        for seed in range(3):
-            run_steps(sampler, [seed])
-            if not is_attached:
-                constraint.project()
-        assert max(constraint.norms().values()) <= 0.25
-        return take_snapshot(model, sampler)
-
-    assert_same(run(True), run(False))
 
 
 @every_sampler

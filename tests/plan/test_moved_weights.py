@@ -18,7 +18,7 @@ from support import (
 from torch import nn
 
 from lipkern import Constraint
-from lipkern._plan.projection import ProjectionPlan
+from lipkern._projections.plan import PlannedBatch
 
 
 def move_parameters(model):
@@ -70,7 +70,7 @@ def test_moved_weights_are_projected_by_the_same_plan(device, p, create_model, i
 def test_moved_weights_stay_fused_with_the_step(device, p):
     model, optimizer, constraint = create_training(p, device)
     move_parameters(model)
-    with mock.patch.object(ProjectionPlan, "run_if_current") as separate_projection:
+    with mock.patch.object(PlannedBatch, "project_") as separate_projection:
         run_steps(optimizer, [1])
     assert not separate_projection.called
     assert max(constraint.norms().values()) == pytest.approx(0.5, rel=1e-5)

@@ -8,8 +8,8 @@ from support import INF, assert_same, make_optimizer, make_small_model, run_step
 from torch.overrides import TorchFunctionMode
 
 from lipkern import Constraint
-from lipkern._plan.projection import ProjectionPlan
-from lipkern._plan.step import StepPlan
+from lipkern._projections.plan import PlannedBatch
+from lipkern.optim._plan import StepPlan
 
 pytestmark = pytest.mark.gpu
 
@@ -40,7 +40,7 @@ def test_scalars_on_another_device_are_copied_once(param_device, found_inf):
         optimizer.grad_scale, optimizer.found_inf = create_scalar(4.0), create_scalar(found_inf)
         with (
             mock.patch.object(StepPlan, "run_general") as general_step,
-            mock.patch.object(ProjectionPlan, "run_if_current") as separate_projection,
+            mock.patch.object(PlannedBatch, "project_") as separate_projection,
             CopyCounter() as counter,
         ):
             optimizer.step()

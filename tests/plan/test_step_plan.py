@@ -24,8 +24,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from lipkern import _C
 from lipkern._core import rule_config
-from lipkern._plan.step import StepPlan
 from lipkern.optim._base import LangevinOptimizer
+from lipkern.optim._plan import StepPlan
 
 SHAPES = ((5, 7), (3, 4, 2, 2), (40, 30))
 

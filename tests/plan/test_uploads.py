@@ -21,7 +21,7 @@ from support import (
 from torch import nn
 
 from lipkern import Constraint, operator_norm, project_
-from lipkern._backends import lines
+from lipkern._projections import lines
 from lipkern._utils import capture, upload
 
 BUSY_CYCLES = 10**9  # Half a second, far longer than the host needs to queue an upload.

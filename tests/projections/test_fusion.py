@@ -25,7 +25,7 @@ from support import (
 from torch import nn
 
 from lipkern import Constraint, operator_norms
-from lipkern._plan.projection import ProjectionPlan
+from lipkern._projections.plan import PlannedBatch
 
 
 def make_small_layers():
@@ -123,7 +123,7 @@ def test_a_warm_step_projects_in_the_kernel_also_the_layers_without_a_gradient(d
     model[0].weight.grad = None
     model[0].weight.data.mul_(2)
     versions = [layer.weight._version for layer in model]
-    with mock.patch.object(ProjectionPlan, "run_if_current") as separate:
+    with mock.patch.object(PlannedBatch, "project_") as separate:
         optimizer.step()
     assert not separate.called
     assert [compute_true_norm(layer, INF) for layer in model] == pytest.approx([1, 1], rel=1e-6)

@@ -46,14 +46,14 @@ def run_step(layers, sizes, caps, is_reference=False, skip=None, clip_count=2):
     weights = [layer.weight.detach().clone() for layer in layers]
     weights = [weight.cpu() for weight in weights] if is_reference else weights
     geometries = [resolve_layer(*pair).geometry for pair in zip(layers, sizes, strict=True)]
-    operators = spectral.list_operators(weights, geometries)
-    vectors = spectral.allocate_vectors(operators, weights[0])
+    plan = spectral.get_plan(weights, geometries)
+    operators, vectors = plan.operators, plan.allocate_vectors(weights[0])
     blocks = [randn(*op.block_shape).to(vectors[0]) for op in operators]
     step_count = torch.tensor(3, device=weights[0].device)
     config = create_tracking_config(TrackingOptions(3, 1), clip_count, caps, step_count, skip)
     if is_reference:
         return track_layers_(operators, weights, vectors, blocks, config).norms, weights, blocks
-    norms = spectral.get_plan(operators).advance(weights, vectors, blocks, config).norms
+    norms = plan.advance(weights, vectors, blocks, config).norms
     return norms, weights, blocks
 
 

@@ -1,6 +1,6 @@
 """Lanczos on AᵀA, from and to a stored vector. docs/l2.md explains the method."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -38,30 +38,14 @@ def run_lanczos_(
     config: LanczosConfig,
 ) -> Estimates:
     """One restart of a converged search."""
-    matrices = list(map(get_matrices, operators, weights))
-    scales = list(map(find_scale, matrices))
-    scaled = [matrix / scale for matrix, scale in zip(matrices, scales, strict=True)]
-    return iterate_(
-        lambda xs: list(map(apply_gram, operators, scaled, xs)), scales, vectors, config
-    )
-
-
-def iterate_(
-    grams: Callable[[list[Tensor]], list[Tensor]],
-    scales: Sequence[Tensor],
-    vectors: Sequence[Tensor],
-    config: LanczosConfig,
-) -> Estimates:
-    """`grams` applies AᵀA / scale² of all layers at once, so sharded ones share a collective."""
-    limits = get_limits(vectors[0].dtype)
-    key = get_key(config.step_count, 0)
-    bases = [KrylovBasis(perturb(vector, config.jitter, key), limits.floor) for vector in vectors]
-    for _ in range(config.max_iterations):
-        for basis, z in zip(bases, grams([basis.vectors[-1] for basis in bases]), strict=True):
-            basis.extend(z)
-
+    limits, key = get_limits(vectors[0].dtype), get_key(config.step_count, 0)
     groups = []
-    for basis, scale, vector in zip(bases, scales, vectors, strict=True):
+    for operator, weight, vector in zip(operators, weights, vectors, strict=True):
+        matrices = get_matrices(operator, weight)
+        scaled = matrices / (scale := find_scale(matrices))
+        basis = KrylovBasis(perturb(vector, config.jitter, key), limits.floor)
+        for _ in range(config.max_iterations):
+            basis.extend(apply_gram(operator, scaled, basis.vectors[-1]))
         value, residual, next_vector = basis.compute_ritz_pair(limits.squarings)
         vector.copy_(torch.where(((value > 0) & value.isfinite())[:, None], next_vector, vector))
         groups.append(torch.stack([value.sqrt() * scale, residual], dim=1).to(vector.dtype))

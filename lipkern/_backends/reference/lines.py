@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._core.geometry import CONV_TRANSPOSE, DIAGONAL, TWO_TO_INF, Geometry, Norm
+from ..._core.geometry import CONV_TRANSPOSE, DIAGONAL, TWO_TO_INF, Geometry, Layer, Norm
 from ..._core.layout import get_widest_dtype
 
 
@@ -26,43 +26,48 @@ def sum_patterns(per_tap: Tensor, patterns: Tensor | None) -> Tensor:
     return (per_tap[:, :, patterns[..., 0]] * patterns[..., 1]).sum(3)
 
 
-def sum_lines(weight: Tensor, geometry: Geometry, p: Norm, extra: Tensor | None) -> Tensor:
-    """Each line's norm. `extra` is the running variance, or the tap patterns."""
-    size = weight.abs().to(get_widest_dtype(weight.device))
-    if geometry.kind == DIAGONAL:
-        assert extra is not None
-        return size / (extra.to(size.dtype) + geometry.eps).sqrt()
+def sum_lines(layer: Layer, p: Norm, patterns: Tensor | None) -> Tensor:
+    """Returns each line's norm."""
+    weight, geometry, variance = layer
+    size = weight.detach().abs().to(get_widest_dtype(weight.device))
+    if variance is not None:
+        return size / (variance.to(size.dtype) + geometry.eps).sqrt()
     terms = size.square() if p == TWO_TO_INF else size
     if has_row_lines(geometry, p):
         sums = terms.flatten(1).sum(1)
     else:
         taps = math.prod(size.shape[2:])
-        sums = sum_patterns(terms.reshape(geometry.groups, -1, size.shape[1], taps).sum(1), extra)
+        sums = sum_patterns(
+            terms.reshape(geometry.groups, -1, size.shape[1], taps).sum(1), patterns
+        )
     return sums.sqrt() if p == TWO_TO_INF else sums
 
 
-def compute_norm(weight: Tensor, geometry: Geometry, p: Norm, extra: Tensor | None) -> Tensor:
-    return sum_lines(weight, geometry, p, extra).max() if weight.numel() else weight.sum()
+def compute_norm(layer: Layer, p: Norm, patterns: Tensor | None) -> Tensor:
+    return (
+        sum_lines(layer, p, patterns).max() if layer.weight.numel() else layer.weight.detach().sum()
+    )
 
 
-def compute_gradient(weight: Tensor, geometry: Geometry, p: Norm, extra: Tensor | None) -> Tensor:
+def compute_gradient(layer: Layer, p: Norm, patterns: Tensor | None) -> Tensor:
     """The gradient of the largest line. Lines that tie share the gradient, as in `torch.amax`."""
+    weight, geometry, _ = layer
     if not weight.numel():
         return torch.zeros_like(weight)
-    sums = sum_lines(weight, geometry, p, extra)
+    sums = sum_lines(layer, p, patterns)
     largest = (sums == sums.max()).to(sums.dtype)
     share = largest / largest.sum()
     if geometry.kind == DIAGONAL:
-        share = share * sum_lines(torch.ones_like(weight), geometry, p, extra)
+        share = share * sum_lines(layer._replace(weight=torch.ones_like(weight)), p, None)
     elif has_row_lines(geometry, p):
         share = share.reshape(-1, *[1] * (weight.dim() - 1))
     else:
-        if extra is None:
+        if patterns is None:
             share = share.reshape(*share.shape[:2], *[1] * (weight.dim() - 2))
         else:
             per_tap = share.new_zeros(*share.shape[:2], math.prod(weight.shape[2:]))
-            uses = (share[..., None] * extra[..., 1]).flatten(2)
-            share = per_tap.index_add(2, extra[..., 0].flatten(), uses).unflatten(
+            uses = (share[..., None] * patterns[..., 1]).flatten(2)
+            share = per_tap.index_add(2, patterns[..., 0].flatten(), uses).unflatten(
                 2, weight.shape[2:]
             )
         share = share.repeat_interleave(len(weight) // geometry.groups, dim=0)

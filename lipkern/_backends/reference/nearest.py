@@ -5,11 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from ..._core.geometry import DIAGONAL, TWO_TO_INF, Geometry, Norm
+from ..._core.geometry import DIAGONAL, TWO_TO_INF, Geometry, Layer, Norm
 from ..._core.layout import get_compute_dtype, get_widest_dtype
 from .lines import has_disjoint_patterns, has_row_lines, sum_lines, sum_patterns
-from .noise import round_to_dtype
-from .scale import get_margin, scale_
+from .scale import get_margin, round_to_dtype, scale_
 
 
 class LineSearch:
@@ -72,24 +71,20 @@ class LineSearch:
 
 
 def shrink_(
-    weight: Tensor,
-    geometry: Geometry,
-    p: Norm,
-    extra: Tensor | None,
-    cap: float,
-    allowed: Tensor | bool,
+    layer: Layer, p: Norm, patterns: Tensor | None, cap: float, allowed: Tensor | bool
 ) -> None:
+    weight, geometry, _ = layer
     if not weight.numel():
         return
     if geometry.kind == DIAGONAL:
-        gains = sum_lines(weight, geometry, p, extra)
+        gains = sum_lines(layer, p, None)
         scale_(weight, gains, cap, gains.isfinite().all() & allowed)
         return
     if has_row_lines(geometry, p):
         blocks = weight.reshape(len(weight), -1, 1, 1)
     else:
         blocks = weight.reshape(geometry.groups, -1, weight.shape[1], math.prod(weight.shape[2:]))
-    search, groups = LineSearch(geometry, p, extra, cap, weight), slice(None)
+    search, groups = LineSearch(geometry, p, patterns, cap, weight), slice(None)
     while search.advance(search.sum_rows(blocks, groups)):
         pass
     result = search.shrink(blocks, groups).reshape(weight.shape)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 type Word = Tensor | int
 _MASK = 0xFFFFFFFF
-NEAREST_DITHER = 0x8000
 
 
 def multiply_wide(word: Word, factor: int) -> tuple[Word, Word]:
@@ -60,17 +59,3 @@ def generate_dither(
     shift, mask, _, _ = _draw_words(seed, index, step, 0, 1 << 31)
     element = torch.arange(elements.start, elements.stop, device=device)
     return scramble(element & _MASK, shift, (mask + (element >> 32) * 0x7FEB352D) & _MASK) >> 16
-
-
-def round_to_dtype(values: Tensor, dtype: torch.dtype, dither: Word = 0) -> Tensor:
-    """Rounds toward zero, or stochastically with a uniform 16-bit `dither`."""
-    if dtype.itemsize > 2:
-        return values
-    dropped = 16 if dtype == torch.bfloat16 else 13
-    bits = values.view(torch.int32) + (dither >> (16 - dropped))
-    rounded = (bits >> dropped << dropped).int().view(torch.float32)
-    if dtype == torch.float16:  # Its subnormals are evenly spaced.
-        units = ((values.abs().clamp(max=1) * 2.0**40).long() + dither) >> 16
-        subnormal = (units.float() * 2.0**-24).copysign(values)
-        rounded = torch.where(values.abs() < 2.0**-14, subnormal, rounded)
-    return torch.where(values.isnan(), values, rounded).to(dtype)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..._core.layout import get_compute_dtype
 from ..._core.rule_config import RuleConfig
-from .noise import NEAREST_DITHER, generate_dither, generate_normal, round_to_dtype
+from .noise import generate_dither, generate_normal
+from .scale import NEAREST_DITHER, round_to_dtype
 
 
 def update_parameter_(

@@ -20,7 +20,7 @@ from .lanczos import (
     hash_indices,
     perturb,
 )
-from .noise import round_to_dtype
+from .scale import round_to_dtype
 
 BELOW_CAP = 1 - 2.0**-22
 """A norm within the resolution is reported as this times the cap, also after rounding."""

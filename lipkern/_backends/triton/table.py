@@ -225,7 +225,7 @@ def compute_layout(
     rows = np.zeros((len(operators), FIELD_COUNT.value), np.int64)
     uploads = set()
     for row, op in zip(rows, operators, strict=True):
-        row[GROUPS.value : GATHER.value] = *op[:6], op.block_shape[1]
+        row[GROUPS.value : GATHER.value] = *op[:6], op.block_rows
         if op.window:
             uploads.add(window_tables := upload_window_tables(op.window, device))
             gather, scatter = window_tables.tables

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .._core.geometry import Layer
-from .._distributed.shards import is_dtensor
 from .._layers.registry import WeightSpec
-from .._projections.base import TrackingState
+from .._utils.compat import is_dtensor
+from .base import TrackingState
 
 
 @dataclasses.dataclass(eq=False)
@@ -23,14 +23,16 @@ class LayerState:
     module: nn.Module
     spec: WeightSpec
     keys: tuple[Any, ...]
-    """Those of `max_norm` that apply to it."""
+    """The keys of `max_norm` that apply to it."""
+    repeat_factor: float
+    """The layer's norm is this times the largest norm of a line. `norm` and `cap` omit it."""
     tracking: TrackingState
     counts: Tensor
     """How often the cap was exceeded, and how often the layer was projected."""
     norm: Tensor
-    """From before the last projection."""
+    """The norm from before the last projection."""
     cap: Tensor
-    """What the kernels read. Only a plan keeps it current."""
+    """The cap that the kernels read. Only a plan keeps it current."""
 
     def get_parameter(self) -> Tensor:
         return self.spec.get_parameter(self.module)

@@ -6,16 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.geometry import Geometries
+from .._backends import spectral
+from .._backends.lanczos_config import LanczosConfig, TrackingOptions, create_tracking_config
+from .._backends.reference import scale as reference
+from .._backends.scale import check_weights, count_hits_, scale_
 from .._core.layout import find_owners, get_compute_dtype, get_widest_dtype
 from .._core.linear_operator import Operator, list_tap_sets
 from .._utils.compat import increment_versions
-from . import spectral
-from .lanczos_config import LanczosConfig, TrackingOptions, create_tracking_config
-from .reference import scale as reference
-from .reference.noise import round_to_dtype
-from .scale import check_arguments, count_hits_, scale_
-from .spectral import select_items
+from .base import ConstraintSet, select_items
+from .convergence import converge_norms
 
 _CLIP_COUNT = 64
 """The most gradient steps on a convolution, before the remaining excess is scaled away."""
@@ -28,17 +27,12 @@ _MAX_GRAM_RATIO = 1e5
 
 
 @torch.no_grad()
-def clip_(
-    weights: list[Tensor],
-    geometries: Geometries,
-    caps: list[float],
-    counts: Tensor | None,
-    skip: Tensor | None,
-) -> Tensor:
+def clip_(constraint_set: ConstraintSet, counts: Tensor | None, skip: Tensor | None) -> Tensor:
     """Returns the norms from before. A weight whose norm is not finite is not written."""
-    operators = spectral.list_operators(weights, geometries)
-    check_arguments(weights, caps, counts, skip)
-    norms, vectors = spectral.compute_norms(weights, geometries, False)
+    weights, _, geometries, *_, caps = constraint_set
+    operators = spectral.get_plan(weights, geometries).operators
+    check_weights(weights, caps, counts, skip)
+    norms, vectors = converge_norms(constraint_set, for_gradient=False)
     count_hits_(counts, norms, caps, skip)
     increment_versions(weights)
     pairs = zip(norms.tolist(), caps, strict=True)
@@ -51,7 +45,7 @@ def clip_(
         _clip_windows_(operators[i], weights[i].detach(), caps[i], ratios[i])
     if convolutions := [i for i in exceeded if not operators[i].is_matrix]:
         _clip_convolutions_(
-            *(select_items(x, convolutions) for x in (operators, weights, vectors, caps))
+            constraint_set.select(convolutions), select_items(vectors, convolutions)
         )
 
     # A matrix is now exact, unless rounding or another use of its weight has changed it.
@@ -60,31 +54,27 @@ def clip_(
     written = {owners[i] for i in (exceeded if weights[0].itemsize == 2 else convolutions)}
     written |= {owners[i] for i in exceeded if use_counts[owners[i]] > 1}
     if inexact := [i for i, owner in enumerate(owners) if owner in written]:
-        own, own_caps = select_items(weights, inexact), select_items(caps, inexact)
-        own_geometries = tuple(select_items(geometries, inexact))
-        remaining, vectors = spectral.compute_norms(own, own_geometries, False)
+        subset = constraint_set.select(inexact)
+        remaining, vectors = converge_norms(subset, for_gradient=False)
         for j, i in enumerate(inexact):
             if operators[i].groups > 1 and use_counts[owners[i]] == 1:
-                _scale_groups_([operators[i]], [own[j]], [vectors[j]], [caps[i]], jitter=0)
+                _scale_groups_(subset.select([j]), [vectors[j]], cap_ratio=1, jitter=0)
                 remaining[j] = 0
-        scale_(own, remaining, own_caps, None, None)
+        scale_(subset.weights, remaining, subset.caps, None, None)
     return norms
 
 
 def _scale_groups_(
-    operators: list[Operator],
-    weights: list[Tensor],
-    vectors: list[Tensor],
-    caps: list[float],
-    jitter: float,
+    constraint_set: ConstraintSet, vectors: list[Tensor], cap_ratio: float, jitter: float
 ) -> None:
-    """Scales each group to its cap, by the estimate of one search from `vectors`."""
+    """Scales each group to `cap_ratio` times its cap, by one search's estimate from `vectors`."""
+    weights, _, geometries, *_, caps = constraint_set
     config = LanczosConfig(weights[0].new_zeros((), dtype=torch.int64), jitter)
-    estimates = spectral.get_plan(tuple(operators)).advance(weights, vectors, [], config)
-    group_norms = estimates.groups[:, 0].split([operator.groups for operator in operators])
+    estimates = spectral.get_plan(weights, geometries).advance(weights, vectors, [], config)
+    group_norms = estimates.groups[:, 0].split(list(map(len, vectors)))
     for weight, norms, cap in zip(weights, group_norms, caps, strict=True):
         groups_last = weight.detach().unflatten(0, (len(norms), -1)).movedim(0, -1)
-        reference.scale_(groups_last, norms, cap, True)
+        reference.scale_(groups_last, norms, cap * cap_ratio, True)
 
 
 def _clip_windows_(operator: Operator, weight: Tensor, cap: float, ratio: float) -> None:
@@ -103,7 +93,7 @@ def _clip_windows_(operator: Operator, weight: Tensor, cap: float, ratio: float)
         is_changed[..., taps] |= clipped.reshape(part.shape) != part
         counts[taps] += 1
     result = torch.where(is_changed, total / counts, wide).to(get_compute_dtype(weight))
-    weight.copy_(round_to_dtype(result, weight.dtype).view(weight.shape))
+    weight.copy_(reference.round_to_dtype(result, weight.dtype).view(weight.shape))
 
 
 def _clip_matrices(matrices: Tensor, cap: float, ratio: float) -> Tensor:
@@ -122,17 +112,13 @@ def _clip_matrices(matrices: Tensor, cap: float, ratio: float) -> Tensor:
     return matrices - left * shrinkage[:, None] @ (left.mT @ matrices)
 
 
-def _clip_convolutions_(
-    operators: list[Operator], weights: list[Tensor], vectors: list[Tensor], caps: list[float]
-) -> None:
-    layers = operators, weights, vectors, [cap * _MAX_START_RATIO for cap in caps]
-    for indices in spectral.list_turns(find_owners(weights)):
-        own_operators, own_weights, own_vectors, targets = (
-            select_items(x, indices) for x in layers
-        )
-        _scale_groups_(own_operators, own_weights, own_vectors, targets, jitter=1)
+def _clip_convolutions_(constraint_set: ConstraintSet, vectors: list[Tensor]) -> None:
+    weights, _, geometries, *_, caps = constraint_set
+    for indices in spectral.group_by_occurrence(find_owners(weights)):
+        subset = constraint_set.select(indices)
+        _scale_groups_(subset, select_items(vectors, indices), _MAX_START_RATIO, jitter=1)
     step_count = weights[0].new_zeros((), dtype=torch.int64)
-    plan = spectral.get_plan(tuple(operators))
+    plan = spectral.get_plan(weights, geometries)
     config = create_tracking_config(TrackingOptions(), _CLIP_COUNT, caps, step_count, None)
-    blocks = [vectors[0].new_empty(operator.block_shape) for operator in operators]
+    blocks = [vectors[0].new_empty(operator.block_shape) for operator in plan.operators]
     plan.advance(weights, vectors, blocks, config._replace(max_overshoot=0.0, remainder_share=0.0))

@@ -10,14 +10,13 @@ from .. import _C
 from .._backends.step import StepJob, run_job
 from .._core.rule_config import RuleConfig
 from .._distributed.fsdp import refuse_fsdp1
-from .._distributed.shards import is_dtensor
 from .._distributed.step import localize_job
 from .._ops.step import run_jobs
+from .._projections.plan import Fusion
 from .._utils.capture import refuse_capture
-from .._utils.compat import increment_versions, is_abstract, is_tracing
-from .optimizer_state import complete_state
-from .projection import Fusion
-from .step_history import StepHistory
+from .._utils.compat import increment_versions, is_abstract, is_dtensor, is_tracing
+from ._history import StepHistory
+from ._state import complete_state
 
 type Group = dict[str, Any]
 type States = MutableMapping[Tensor, Any]
@@ -61,10 +60,14 @@ class StepPlan:
     def _prepare_jobs(
         self, configs: list[RuleConfig], groups: list[Group], states: States
     ) -> list[tuple[int, float, dict[str, Any], StepJob]]:
-        """For each parameter with a gradient: its position, lead, changes of state, and job."""
-        own = [c for c, group in zip(configs, groups, strict=True) for _ in group["params"]]
+        """Returns the position, step offset, state changes and job of each updated parameter."""
+        per_parameter = [
+            c for c, group in zip(configs, groups, strict=True) for _ in group["params"]
+        ]
         prepared = []
-        for position, (param, config) in enumerate(zip(list_parameters(groups), own, strict=True)):
+        for position, (param, config) in enumerate(
+            zip(list_parameters(groups), per_parameter, strict=True)
+        ):
             if param.grad is None:
                 continue
             state, names = states.get(param, {}), config.list_state_names(param)
@@ -75,8 +78,8 @@ class StepPlan:
             step, *buffers = (changes.get(name, state.get(name)) for name in ("step", *names))
             index = self.global_indices[position] if self.global_indices else position
             job = StepJob(config, param, param.grad, step, buffers, index, 0)
-            lead = self.history.get_lead(position, state.get("step"))
-            prepared.append((position, lead, changes, job))
+            step_offset = self.history.get_step_offset(position, state.get("step"))
+            prepared.append((position, step_offset, changes, job))
         return prepared
 
     def run_general(
@@ -102,7 +105,7 @@ class StepPlan:
         for job in wrapped:
             run_job(job, grad_scale, found_inf)
         increment_versions([job.param for *_, job in prepared])
-        for position, lead, changes, job in prepared:
+        for position, step_offset, changes, job in prepared:
             states.setdefault(job.param, {}).update(changes)
-            self.history.record(position, job.step, lead)
+            self.history.record(position, job.step, step_offset)
         self.history.call_count += 1

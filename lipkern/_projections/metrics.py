@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends.scale import upload_indices
+from .._utils.upload import upload_indices
 
 
 class Metrics(NamedTuple):

@@ -1,22 +1,21 @@
 """Restarts Lanczos until each layer's l2 norm has converged."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._backends import spectral
+from .._backends.lanczos_config import LanczosConfig
 from .._C import MAX_ITERATIONS
 from .._utils.capture import refuse_capture
-from .lanczos_config import Estimates, LanczosConfig
+from .base import ConstraintSet
 
 _MAX_RESTARTS = 200
 _NEGLIGIBLE = 1e-5  # A tenth of the documented tolerance.
-
-type Advance = Callable[[list[int], LanczosConfig], Estimates]
-"""Advances the vectors of the layers that are given by index."""
 
 type History = list[NDArray[np.float64]]
 """A layer's `Estimates.groups` after each restart."""
@@ -26,21 +25,27 @@ class ConvergenceWarning(RuntimeWarning):
     """An l2 norm, or its gradient, did not converge. The value returned is a lower bound."""
 
 
-def converge_norms(lanczos: Advance, vectors: Sequence[Tensor], for_gradient: bool) -> Tensor:
-    """Returns the norms, and leaves each group's top singular vector in `vectors`.
+def converge_norms(
+    constraint_set: ConstraintSet, for_gradient: bool
+) -> tuple[Tensor, list[Tensor]]:
+    """Returns the norms, and for each layer its groups' top singular vectors.
 
     A start that is nearly orthogonal to the top vector converges to the second singular value,
     with a residual below float32's resolution: about one start in a hundred does, at a gap of 1e-4.
     So two searches run from independent starts, and the second is used if its norm is larger.
     """
-    refuse_capture(
-        vectors[0].device,
-        "run an l2 norm to convergence",
-        "that synchronises. Capture a Constraint's projection instead",
-    )
+    weights = constraint_set.weights
+    remedy = "that synchronises. Capture a Constraint's projection instead"
+    refuse_capture(weights[0].device, "run an l2 norm to convergence", remedy)
+    plan = spectral.get_plan(weights, constraint_set.geometries)
+    vectors = plan.allocate_vectors(weights[0])
     tolerance = 1e-11 if vectors[0].dtype == torch.float64 else 2e-6
     norms, unconverged = _run_search(
-        lanczos, vectors, 0, lambda _, history: _has_converged(history, tolerance, for_gradient)
+        plan,
+        weights,
+        vectors,
+        0,
+        lambda _, history: _has_converged(history, tolerance, for_gradient),
     )
     first_vectors = [vector.clone() for vector in vectors]
 
@@ -51,7 +56,7 @@ def converge_norms(lanczos: Advance, vectors: Sequence[Tensor], for_gradient: bo
         needs_vector = for_gradient and is_larger(layer, history[-1][:, 0].max())
         return _has_converged(history, tolerance, needs_vector)
 
-    second_norms, second_unconverged = _run_search(lanczos, vectors, 1, is_done)
+    second_norms, second_unconverged = _run_search(plan, weights, vectors, 1, is_done)
     for layer, norm in enumerate(second_norms):
         if is_larger(layer, norm):
             norms[layer], unconverged[layer] = norm, second_unconverged[layer]
@@ -66,13 +71,17 @@ def converge_norms(lanczos: Advance, vectors: Sequence[Tensor], for_gradient: bo
             ConvergenceWarning,
             stacklevel=2,
         )
-    return vectors[0].new_tensor(norms)
+    return vectors[0].new_tensor(norms), vectors
 
 
 def _run_search(
-    lanczos: Advance, vectors: Sequence[Tensor], seed: int, is_done: Callable[[int, History], bool]
+    plan: spectral.SpectralPlan,
+    weights: list[Tensor],
+    vectors: list[Tensor],
+    seed: int,
+    is_done: Callable[[int, History], bool],
 ) -> tuple[list[float], list[float]]:
-    """From a random start: each layer's norm, and its residual if it did not converge, else 0."""
+    """Starts at random. Returns each layer's norm, and its residual unless it converged."""
     for vector in vectors:
         vector.zero_()
     step_count = torch.full((), seed, dtype=torch.int64, device=vectors[0].device)
@@ -80,7 +89,7 @@ def _run_search(
     active = list(range(len(vectors)))
     for restart in range(_MAX_RESTARTS):
         config = LanczosConfig(step_count, jitter=float(restart == 0))
-        groups = lanczos(active, config).groups
+        groups = plan.advance_subset(active, weights, vectors, [], config).groups
         ends = np.cumsum([len(vectors[i]) for i in active])[:-1]
         for i, layer_groups in zip(
             active, np.split(groups.cpu().double().numpy(), ends), strict=True

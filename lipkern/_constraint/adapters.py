@@ -1,0 +1,59 @@
+"""Wraps the strategies for weights that they cannot read directly, such as shards."""
+
+import functools
+from collections.abc import Hashable, Sequence
+
+from torch import Tensor
+
+from .._core.geometry import Layer
+from .._distributed.fsdp import refuse_fsdp1
+from .._distributed.gathering import GatheredProjection
+from .._distributed.lines import ShardedLineProjection
+from .._ops.projections import dispatch_if_needed
+from .._projections.base import Batch, ConstraintSet, Projection, merge_norms, run_batches
+from .._projections.batches import apply_repeat_factors, create_batches, list_repeat_factors
+from .._projections.layer_state import LayerState
+from .._projections.lines import LineProjection
+from .._utils.compat import has_dtensor, is_distributed
+
+
+def _adapt_strategy(strategy: Projection) -> Projection:
+    if is_distributed():
+        refuse_fsdp1(weights := strategy.constraint_set.weights)
+        if has_dtensor(weights) and isinstance(strategy, LineProjection):
+            return ShardedLineProjection(strategy.constraint_set)
+        if has_dtensor(weights):
+            return GatheredProjection(strategy)
+    return dispatch_if_needed(strategy)
+
+
+def create_adapted_batches(constraint_set: ConstraintSet) -> list[Batch]:
+    return [Batch(i, _adapt_strategy(x)) for i, x in create_batches(constraint_set)]
+
+
+def list_layers(states: Sequence[LayerState]) -> list[Layer]:
+    """A map whose parameter is gathered before it is viewed has that parameter as its weight."""
+    return [
+        Layer(x.get_parameter(), x.spec.geometry) if x.needs_gathering() else x.get_layer()
+        for x in states
+    ]
+
+
+def create_state_batches(
+    states: Sequence[LayerState], constraint_set: ConstraintSet, keys: Sequence[Hashable] = ()
+) -> list[Batch]:
+    """As `create_batches`, for a constraint set that has the layers of `list_layers(states)`."""
+    keys = [(state.needs_gathering(), keys and keys[i]) for i, state in enumerate(states)]
+    batches = []
+    for indices, strategy in create_batches(constraint_set, keys):
+        if states[indices[0]].needs_gathering():
+            views = [functools.partial(states[i].spec.get_layer, states[i].module) for i in indices]
+            batches.append(Batch(indices, GatheredProjection(strategy, views)))
+        else:
+            batches.append(Batch(indices, _adapt_strategy(strategy)))
+    return batches
+
+
+def measure_batches(constraint_set: ConstraintSet, batches: list[Batch]) -> Tensor:
+    norms = merge_norms(batches, run_batches(batches, lambda projection: projection.measure()))
+    return apply_repeat_factors(norms, list_repeat_factors(constraint_set))

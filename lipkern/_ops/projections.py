@@ -1,0 +1,272 @@
+"""The ops that measure and project weights, and the adapter that sends a strategy's calls to them.
+
+`variances` has the running variance of each diagonal layer, in order. `counts[i]` is incremented by
+(whether the cap was exceeded, 1), unless `skip` is set.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, override
+
+import torch
+from torch import Tensor
+
+from .._backends import scale, spectral
+from .._backends.lanczos_config import TrackingOptions, create_tracking_config
+from .._core.geometry import DIAGONAL, decode_geometries, encode_geometries
+from .._core.layout import allocate_norms, require_writable
+from .._projections.base import ConstraintSet, Projection, TrackingState
+from .._projections.convergence import converge_norms
+from .._projections.lines import LineProjection
+from .._projections.spectral import SpectralProjection
+from .._utils.compat import has_memory, increment_versions, is_tracing, is_transform_active
+from .autograd import attach_gradients, chain_gradients, detach_all, refuse_second_derivative
+from .library import define_op
+
+_GEOMETRY = "int[] geometry, float[] eps"  # As `encode_geometries` returns them.
+_LINES = f"Tensor[] variances, {_GEOMETRY}, float[] p"  # `p` has two numbers for (2, inf).
+_CAPS = "float[] caps, Tensor(b!)? counts, Tensor? skip"
+
+
+def _decode(
+    weights: list[Tensor],
+    variances: list[Tensor],
+    geometry: list[int],
+    eps: list[float],
+    p: Sequence[float] = (2,),
+    method: str = "rescale",
+    caps: Sequence[float] = (),
+) -> ConstraintSet:
+    geometries = decode_geometries(geometry, eps)
+    diagonal = [i for i, each in enumerate(geometries) if each.kind == DIAGONAL]
+    if not weights or len(weights) != len(geometries):
+        raise ValueError(f"the geometry describes {len(geometries)} weights, got {len(weights)}")
+    if len(variances) != len(diagonal):
+        raise ValueError(f"the geometry describes {len(diagonal)} variances, got {len(variances)}")
+    by_layer = list(map(dict(zip(diagonal, variances, strict=True)).get, range(len(weights))))
+    norm: Any = p[0] if len(p) == 1 else tuple(p)
+    return ConstraintSet(weights, by_layer, geometries, norm, method, list(caps))
+
+
+def _project_lines_(*arguments: Any) -> Tensor:
+    *layers, counts, skip = arguments
+    return LineProjection(_decode(*layers)).project_(counts, skip)
+
+
+def _shrink_lines_(*arguments: Any) -> None:
+    *layers, norms, caps, counts, skip = arguments
+    LineProjection(_decode(*layers, "nearest", caps)).reduce_(norms, counts, skip)  # type: ignore[call-arg]
+
+
+def _get_spectral_plan(weights: list[Tensor], *geometry: Any) -> spectral.SpectralPlan:
+    return spectral.get_plan(weights, _decode(weights, [], *geometry).geometries)
+
+
+def _track_spectral_norms_(weights: list[Tensor], *arguments: Any) -> Tensor:
+    *geometry, vectors, caps, iterations, tolerance, step_count, skip = arguments
+    require_writable(vectors, "vector")
+    if len(caps) != len(weights) or not all(cap > 0 for cap in caps):
+        raise ValueError(f"caps must have {len(weights)} positive entries, got {caps}")
+    options = TrackingOptions(iterations, tolerance)
+    config = create_tracking_config(options, 0, caps, step_count, skip)
+    norms = _get_spectral_plan(weights, *geometry).advance(weights, vectors, [], config).norms
+    increment_versions(vectors)
+    return norms
+
+
+def _clip_spectral_(weights: list[Tensor], *arguments: Any) -> Tensor:
+    geometry, eps, caps, counts, skip = arguments
+    constraint_set = _decode(weights, [], geometry, eps, method="nearest", caps=caps)
+    return SpectralProjection(constraint_set).project_(counts, skip)
+
+
+def _fake_norms(weights: list[Tensor], *_: Any) -> Tensor:
+    return allocate_norms(weights)
+
+
+def _fake_gradients(weights: list[Tensor], *_: Any) -> list[Tensor]:
+    return [torch.empty_like(weight) for weight in weights]
+
+
+def _fake_spectral_norms(weights: list[Tensor], *arguments: Any) -> tuple[Tensor, list[Tensor]]:
+    plan = _get_spectral_plan(weights, *arguments[:2])
+    return allocate_norms(weights), plan.allocate_vectors(weights[0])
+
+
+_abs_norms = define_op(
+    f"abs_norms(Tensor[] weights, {_LINES}) -> Tensor",
+    lambda *layers: LineProjection(_decode(*layers)).measure(),
+    _fake_norms,
+)
+_abs_norm_gradients = define_op(
+    f"abs_norm_gradients(Tensor[] weights, {_LINES}) -> Tensor[]",
+    lambda *layers: LineProjection(_decode(*layers)).compute_gradients(),
+    _fake_gradients,
+)
+_abs_project_ = define_op(
+    f"abs_project_(Tensor(a!)[] weights, {_LINES}, str method, {_CAPS}) -> Tensor",
+    _project_lines_,
+    _fake_norms,
+)
+_shrink_ = define_op(
+    f"shrink_(Tensor(a!)[] weights, {_LINES}, Tensor norms, {_CAPS}) -> ()", _shrink_lines_
+)
+_scale_ = define_op(f"scale_(Tensor(a!)[] weights, Tensor norms, {_CAPS}) -> ()", scale.scale_)
+_spectral_norms = define_op(
+    f"spectral_norms(Tensor[] weights, {_GEOMETRY}, bool for_gradient) -> (Tensor, Tensor[])",
+    lambda weights, *rest: converge_norms(_decode(weights, [], *rest[:2]), rest[2]),
+    _fake_spectral_norms,
+    synchronizes=True,
+)
+_spectral_norm_gradients = define_op(
+    f"spectral_norm_gradients(Tensor[] weights, {_GEOMETRY}, Tensor[] vectors) -> Tensor[]",
+    lambda weights, *rest: _get_spectral_plan(weights, *rest[:2]).compute_gradients(
+        weights, rest[2]
+    ),
+    _fake_gradients,
+)
+define_op(
+    f"track_spectral_norms_(Tensor[] weights, {_GEOMETRY}, Tensor(a!)[] vectors, float[] caps, "
+    "int iterations, float tolerance, Tensor step_count, Tensor? skip) -> Tensor",
+    _track_spectral_norms_,
+    _fake_norms,
+)
+_clip_ = define_op(
+    f"clip_spectral_(Tensor(a!)[] weights, {_GEOMETRY}, {_CAPS}) -> Tensor",
+    _clip_spectral_,
+    _fake_norms,
+    synchronizes=True,
+)
+
+
+def _save_lines(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    weights, variances, *ctx.options = inputs
+    # A forward pass changes running variances without incrementing their versions.
+    ctx.save_for_backward(*weights, *[variance.clone() for variance in variances])
+
+
+def _differentiate_lines(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    # An absolute sum is piecewise linear, so its gradient does not vary with the weight.
+    is_linear = len(ctx.options[-1]) == 1
+    saved = detach_all(ctx.saved_tensors) if is_linear else list(ctx.saved_tensors)
+    weights, variances = saved[: len(grad)], saved[len(grad) :]
+    gradients = chain_gradients(_abs_norm_gradients(weights, variances, *ctx.options), grad)
+    return gradients, [None] * len(variances), None, None, None
+
+
+def _save_spectral(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, list[Tensor]]) -> None:
+    weights, *ctx.geometry, _ = inputs
+    ctx.save_for_backward(*weights, *output[1])
+    ctx.mark_non_differentiable(*output[1])
+
+
+def _differentiate_spectral(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
+    saved = list(ctx.saved_tensors)
+    gradients = _spectral_norm_gradients(saved[: len(grad)], *ctx.geometry, saved[len(grad) :])
+    return chain_gradients(gradients, grad), None, None, None
+
+
+torch.library.register_autograd(_abs_norms, _differentiate_lines, setup_context=_save_lines)
+torch.library.register_autograd(
+    _spectral_norms, _differentiate_spectral, setup_context=_save_spectral
+)
+torch.library.register_autograd(_abs_norm_gradients, refuse_second_derivative)
+torch.library.register_autograd(_spectral_norm_gradients, refuse_second_derivative)
+
+
+class DispatchedProjection(Projection):
+    """Runs a strategy through torch's dispatcher, where autograd and compilers see it."""
+
+    def __init__(self, strategy: Projection) -> None:
+        super().__init__(strategy.constraint_set)
+        self._strategy, self._is_spectral = strategy, isinstance(strategy, SpectralProjection)
+
+    @override
+    def set_caps(self, caps: list[float]) -> None:
+        super().set_caps(caps)
+        self._strategy.set_caps(caps)
+
+    def _has_memory(self) -> bool:
+        return all(map(has_memory, self.constraint_set.weights))
+
+    def _encode_layers(self) -> tuple[Any, ...]:
+        """Returns the ops' arguments from `weights` to `p`."""
+        weights, variances, geometries, p, *_ = self.constraint_set
+        if self._is_spectral:
+            return weights, *encode_geometries(geometries)
+        diagonal = [variance for variance in variances if variance is not None]
+        return (
+            weights,
+            diagonal,
+            *encode_geometries(geometries),
+            list(p) if isinstance(p, tuple) else [p],
+        )
+
+    @override
+    def check(self) -> None:
+        if self._has_memory():
+            self._strategy.check()
+
+    @override
+    def measure(self) -> Tensor:
+        weights, *arguments = self._encode_layers()
+        if is_transform_active():
+            return self._measure_under_transform(weights, *arguments)
+        if not self._is_spectral:
+            return _abs_norms(weights, *arguments)
+        return _spectral_norms(weights, *arguments, needs_gradient(weights))[0]
+
+    def _measure_under_transform(self, weights: list[Tensor], *arguments: Any) -> Tensor:
+        """torch.func does not support the autograd formula that is registered with an op."""
+        compute: Callable[[list[Tensor], list[Tensor]], list[Tensor]]
+        if self._is_spectral:
+            # A batched tensor does not show whether the tensor inside it requires a gradient.
+            norms, saved = _spectral_norms(detach_all(weights), *arguments, torch.is_grad_enabled())
+            compute = lambda xs, vectors: _spectral_norm_gradients(xs, *arguments, vectors)  # noqa: E731
+        else:
+            saved = [variance.detach().clone() for variance in arguments[0]]
+            norms = _abs_norms(detach_all(weights), saved, *arguments[1:])
+            compute = lambda xs, variances: _abs_norm_gradients(xs, variances, *arguments[1:])  # noqa: E731
+        is_linear = not self._is_spectral and not isinstance(self.constraint_set.p, tuple)
+        return attach_gradients(norms, weights, saved, compute, is_linear)
+
+    @override
+    def reduce_(self, norms: Tensor, counts: Tensor | None, skip: Tensor | None) -> None:
+        weights, *_, method, caps = self.constraint_set
+        if method == "rescale":
+            _scale_(weights, norms, caps, counts, skip)
+        else:
+            _shrink_(*self._encode_layers(), norms, caps, counts, skip)
+
+    @override
+    def project_(self, counts: Tensor | None, skip: Tensor | None) -> Tensor:
+        *_, method, caps = self.constraint_set
+        if not self._is_spectral:
+            return _abs_project_(*self._encode_layers(), method, caps, counts, skip)
+        if method == "nearest":
+            return _clip_(*self._encode_layers(), caps, counts, skip)
+        return super().project_(counts, skip)
+
+    @override
+    def track_(
+        self,
+        counts: Tensor,
+        skip: Tensor | None,
+        states: list[TrackingState],
+        options: TrackingOptions,
+    ) -> Tensor:
+        if self._is_spectral and self._has_memory():  # A wrapper cannot share a plain vector.
+            return self._strategy.track_(counts, skip, states, options)
+        return self.project_(counts, skip)
+
+
+def needs_gradient(weights: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+
+
+def dispatch_if_needed(strategy: Projection) -> Projection:
+    """Returns the strategy itself unless something must see its ops, or cannot be read by it."""
+    weights, variances, *_ = strategy.constraint_set
+    if is_tracing() or needs_gradient(weights):
+        return DispatchedProjection(strategy)
+    is_direct = all(has_memory(x) for x in (*weights, *variances) if x is not None)
+    return strategy if is_direct else DispatchedProjection(strategy)

@@ -1,1 +1,0 @@
-"""The work that is prepared once and repeated at every step."""
