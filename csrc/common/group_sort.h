@@ -12,19 +12,19 @@ struct GroupPermutation {
   int64_t groups, inner;
   int32_t size;
   Dtype dtype;
-  bool inverse;  // Undoes the sort, as the gradient does.
+  bool inverse;  // Whether to undo the sort, as the gradient does.
 };
 
 // The work per element grows with the group's size, so larger groups are left to torch.sort.
 constexpr int kMaxGroupSize = 64;
 
-// As in torch.sort, NaN is last. Without branches, so that loops over it are vectorised.
+// As in torch.sort, NaN is last. This has no branches, so that loops over it are vectorised.
 template <class S>
 LK_INLINE bool sorts_before(S a, S b) {
   return !(a >= b) & (a == a);
 }
 
-// A value's bits, since a compiler does not vectorise a choice between structs.
+// Values are moved as bits, since a compiler does not vectorise a choice between structs.
 template <class T>
 using Bits = std::conditional_t<is_16_bit<T>, uint16_t, T>;
 
@@ -33,8 +33,8 @@ LK_INLINE Compute<T> load_key(Bits<T> bits) {
   return load_value(T{bits});
 }
 
-// The group whose elements are `stride` apart. With a constant size it stays in registers, and has
-// selections in place of indexing, so that loops over groups are vectorised.
+// Permutes a group whose elements are `stride` apart. With a constant size it stays in registers,
+// and selections replace indexing, so that loops over groups are vectorised.
 template <class T, int size, bool inverse>
 LK_INLINE void permute_small_group(const Bits<T>* keys, const Bits<T>* values, Bits<T>* result,
                                    int64_t stride) {
@@ -74,11 +74,11 @@ LK_INLINE void permute_group(const Bits<T>* keys, const Bits<T>* values, Bits<T>
                              int64_t stride, int size, bool inverse) {
   LK_NO_UNROLL
   for (int i = 0; i < size; ++i) {
-    const Compute<T> own = load_key<T>(keys[i * stride]);
+    const Compute<T> key = load_key<T>(keys[i * stride]);
     int rank = 0;
     for (int j = 0; j < size; ++j) {
       const Compute<T> other = load_key<T>(keys[j * stride]);
-      rank += j < i ? !sorts_before(own, other) : sorts_before(other, own);
+      rank += j < i ? !sorts_before(key, other) : sorts_before(other, key);
     }
     result[(inverse ? i : rank) * stride] = values[(inverse ? rank : i) * stride];
   }
@@ -97,7 +97,7 @@ LK_INLINE void permute_visited(const GroupPermutation& p, Visit visit_groups) {
     });
   };
   const std::integral_constant<int, 4> four;
-  if (p.size == 2) {  // A swap is its own inverse.
+  if (p.size == 2) {  // A swap is its key inverse.
     permute_small(std::integral_constant<int, 2>{}, std::false_type{});
   } else if (p.size == 4) {
     p.inverse ? permute_small(four, std::true_type{}) : permute_small(four, std::false_type{});

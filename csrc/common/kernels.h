@@ -26,7 +26,7 @@ struct Context {
 struct Axis {
   int64_t taps, stride, dilation, outputs;
 
-  // Pixels of the padded input from the first that is read to the last.
+  // Returns the number of padded input pixels from the first that is read to the last.
   int64_t span() const { return (outputs - 1) * stride + (taps - 1) * dilation + 1; }
 };
 
@@ -42,10 +42,10 @@ struct Operator {
   bool channels_last;
 };
 
-// Between restarts. More converge faster on a clustered spectrum, but each stores a vector.
+// More iterations between restarts converge faster on a clustered spectrum, but take memory.
 constexpr int kMaxIterations = 31;
 
-// The singular values of a matrix that are clipped at once.
+// The maximum number of singular values of a matrix that are clipped at once.
 constexpr int kMaxBlockRows = 32;
 
 enum class Action : char { proceed, test, test_or_clip };
@@ -60,9 +60,9 @@ struct LanczosLimits {
 struct LanczosConfig {
   int64_t step_count;
   double jitter;
-  std::string schedule;  // Of Actions.
+  std::string schedule;  // One Action for each iteration.
   int max_iterations;
-  std::vector<double> caps;  // Empty for None.
+  std::vector<double> caps;  // The list is empty if there are no caps.
   double tolerance, max_overshoot, remainder_share;
   bool skip;
   LanczosLimits limits;

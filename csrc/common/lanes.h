@@ -35,7 +35,7 @@ LK_INLINE To bit_cast(From from) {
   return to;
 }
 
-// Scalars here; cpu/simd.h adds the vectors.
+// This primary template is for scalars, and cpu/simd.h adds the vectors.
 template <class V, class = void>
 struct Lanes {
   template <class T>
@@ -58,9 +58,8 @@ struct Lanes {
 #endif
   }
   static LK_INLINE V maximum(V a, V b) { return a > b ? a : b; }
-  static LK_INLINE V mask_where_zero(V v, V test) { return test == 0 ? V{} : v; }
-  // Both halves of a 32-bit lane's product with `factor`. Vectors may reorder their lanes, in a way
-  // that a second product undoes.
+  // Computes both halves of a 32-bit lane's product with `factor`. Vectors may reorder their lanes,
+  // in a way that a second product undoes.
   static LK_INLINE void multiply_wide(V v, uint32_t factor, V& high, V& low) {
     const uint64_t product = uint64_t{v} * factor;
     high = V(product >> 32);
@@ -68,7 +67,7 @@ struct Lanes {
   }
 };
 
-// As many lanes as V has, each a T.
+// The type with as many lanes as V, each of type T.
 template <class T, class V>
 using Like = typename Lanes<V>::template Of<T>;
 
@@ -87,19 +86,19 @@ LK_INLINE V square_root(V v) {
   return Lanes<V>::sqrt(v);
 }
 
-// `b` if either is NaN.
+// Returns `b` if either is NaN.
 template <class V>
 LK_INLINE V maximum(V a, V b) {
   return Lanes<V>::maximum(a, b);
 }
 
-// `v`, or 0 in the lanes where `test` is 0.
+// Returns `v`, or 0 in the lanes where `test` is 0.
 template <class V>
 LK_INLINE V mask_where_zero(V v, V test) {
-  return Lanes<V>::mask_where_zero(v, test);
+  return test == 0 ? V{} : v;
 }
 
-// Horner's rule, lowest power first.
+// Evaluates by Horner's rule. The coefficients start at the lowest power.
 template <class V, class... Rest>
 LK_INLINE V polynomial(V x, float c0, float c1, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {

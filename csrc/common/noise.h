@@ -32,7 +32,7 @@ struct NoiseStream {
             uint32_t(step), parameter};
   }
 
-  // The four words of counter `low + 2^32 high`.
+  // Writes the four words of counter `low + 2^32 high`.
   template <class U>
   LK_INLINE void draw(U low, uint32_t high, U (&word)[4]) const {
     word[0] = low;
@@ -62,7 +62,7 @@ struct Dither {
     return {word[0], word[1]};
   }
 
-  // 16 bits for element `low + 2^32 high`.
+  // Returns 16 bits for element `low + 2^32 high`.
   template <class U>
   LK_INLINE U at(U low, uint32_t high) const {
     return scramble(low, shift, mask + high * 0x7FEB352Du) >> 16;
@@ -86,7 +86,7 @@ LK_INLINE void compute_normal_pair(U a, V& cosine, V& sine) {
   const U b = a * 0x9E3779B9u;
   const V u = convert<float>(bits_as<int32_t>(a >> 1)) * 0x1p-31f + 0x1p-32f;
   // u = 2^exponent (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
-  const U exponent = (bits_as<uint32_t>(u) - 0x3F3504F3u) & 0xFF800000u;  // Times 2^23.
+  const U exponent = (bits_as<uint32_t>(u) - 0x3F3504F3u) & 0xFF800000u;  // This is scaled by 2^23.
   const V f = bits_as<float>(bits_as<uint32_t>(u) - exponent) - 1.f;
   const V log =
       f * polynomial(f, -1.99999995f, 0.999999928f, -0.666683866f, 0.500027044f, -0.399118667f,

@@ -1,7 +1,8 @@
 // The optimisers' update rules, apart from any traversal of memory.
 //
-// A rule is a struct with its Options, its state slots, the Coefficients of one step, and
-// `precondition`, which advances the state and returns the direction of the update.
+// A rule is a struct that holds the coefficients of one step on one parameter of type T. Its
+// constructor gets the options that `kOptions` names, in that order. `uses_slot` says which state
+// arrays it needs, and `update` advances their elements and returns the parameter's new element.
 #pragma once
 
 #include "noise.h"
@@ -11,8 +12,7 @@ namespace lipkern {
 
 constexpr int kSlots = 3;
 
-// Exponentiation by squaring: the exponent is an integer, and a GPU's pow() is several hundred
-// instructions.
+// This uses exponentiation by squaring, since a GPU's pow() is several hundred instructions.
 LK_INLINE double compute_power(double base, uint64_t exponent) {
   double result = 1;
   LK_NO_UNROLL
@@ -39,176 +39,189 @@ struct Average {
   }
 };
 
-template <class V>
-struct Preconditioned {
-  V direction;
-  // The square root of the preconditioner. It is 0 where the second moment is 0, so an element that
-  // has never had a gradient gets no noise.
-  V noise_scale;
+// The values that every rule's constructor gets. `count` is 1 at a parameter's first step.
+struct StepInputs {
+  uint64_t count;
+  double lr, noise_level, noise_eps;
 };
 
-struct Adam {
+// The part of a rule that is read by code which is compiled once for all rules.
+struct Traversal {
+  NoiseStream stream;
+  Dither dither;
+  bool has_noise, has_residual;
+  bool writes[kSlots];
+};
+
+// The coefficients that all rules have, and the behaviour that a rule inherits unless it hides it.
+template <class T, class S = Compute<T>>
+struct RuleBase : Traversal {
+  // A rule with a residual rounds the parameter to the nearest value, not stochastically, and its
+  // traversal stores the difference in the last slot.
+  static constexpr bool kHasResidual = false;
+  static constexpr int kResidual = kSlots - 1;
+  // A tensor `lr` is not validated, so a lower value is raised to this one.
+  static constexpr double kMinLr = -HUGE_VAL;
+
+  S noise;                                    // The factor of the standard normal values.
+  S grad_factor, weight_decay, param_factor;  // begin_step sets these and `has_weight_decay`.
+  bool has_weight_decay;
+
+  LK_INLINE RuleBase(const StepInputs& step, double noise) : noise(S(step.lr > 0 ? noise : 0)) {}
+
+  // Returns whether the step reads the slot without writing it.
+  LK_INLINE bool is_constant(int) const { return false; }
+
+  // Returns the parameter's value at the precision in which the last step computed it.
+  template <class V>
+  LK_INLINE V add_residual(V param, V) const {
+    return param;
+  }
+};
+
+// The base of the rules that minimise the loss. Their noise level is `sigma`.
+template <class T, class S = Compute<T>>
+struct Optimizer : RuleBase<T> {
+  S rate;
+
+  LK_INLINE Optimizer(const StepInputs& step, double rate)
+      : RuleBase<T>(step, step.noise_level * std::sqrt(step.lr)), rate(S(rate)) {}
+
+  // `noise_scale` is the square root of the preconditioner. It is 0 where the second moment is 0,
+  // so an element that has never had a gradient gets no noise.
+  template <class V>
+  LK_INLINE V descend(V param, V direction, V xi, V noise_scale) const {
+    param -= direction * rate;
+    return this->has_noise ? param + (xi * noise_scale) * this->noise : param;
+  }
+};
+
+template <class T, class S = Compute<T>>
+struct Adam : Optimizer<T> {
   static constexpr const char* kName = "adam";
+  static constexpr const char* kOptions[] = {"beta1", "beta2", "eps", "amsgrad"};
   enum Slot { kExpAvg, kExpAvgSq, kMaxExpAvgSq };
 
-  struct Options {
-    double beta1, beta2, eps;
-    bool amsgrad;
-  };
-  template <class Get>
-  static Options read_options(Get get) {
-    return {get("beta1"), get("beta2"), get("eps"), get("amsgrad") != 0};
-  }
+  Average<S> mean, second_moment;
+  S correction, eps, noise_eps;
+  bool amsgrad;
 
-  template <class S>
-  struct Coefficients {
-    Average<S> mean, square;
-    S correction, eps, noise_eps;
-    bool amsgrad;
+  LK_INLINE Adam(const StepInputs& step, double beta1, double beta2, double eps, bool amsgrad)
+      : Optimizer<T>(step, step.lr / (1 - compute_power(beta1, step.count))),
+        mean(Average<S>::from_decay(beta1)),
+        second_moment(Average<S>::from_decay(beta2)),
+        correction(S(1 / std::sqrt(1 - compute_power(beta2, step.count)))),
+        eps(S(eps)),
+        noise_eps(S(maximum(eps, step.noise_eps))),
+        amsgrad(amsgrad) {}
 
-    LK_INLINE bool uses_slot(int slot) const { return slot != kMaxExpAvgSq || amsgrad; }
-  };
-  template <class S>
-  static LK_INLINE Coefficients<S> prepare(const Options& o, uint64_t step, double noise_eps,
-                                           double& rate) {
-    rate /= 1 - compute_power(o.beta1, step);
-    return {Average<S>::from_decay(o.beta1),
-            Average<S>::from_decay(o.beta2),
-            S(1 / std::sqrt(1 - compute_power(o.beta2, step))),
-            S(o.eps),
-            S(o.eps > noise_eps ? o.eps : noise_eps),
-            o.amsgrad};
-  }
+  LK_INLINE bool uses_slot(int slot) const { return slot != kMaxExpAvgSq || amsgrad; }
 
-  template <class V, class S>
-  static LK_INLINE Preconditioned<V> precondition(const Coefficients<S>& c, V grad,
-                                                  V (&state)[kSlots]) {
-    state[kExpAvg] = c.mean.add(state[kExpAvg], grad);
-    V square = state[kExpAvgSq] = c.square.add_square(state[kExpAvgSq], grad);
-    if (c.amsgrad) square = state[kMaxExpAvgSq] = maximum(state[kMaxExpAvgSq], square);
-    const V root = square_root(square) * c.correction;
-    return {state[kExpAvg] / (root + c.eps),
-            mask_where_zero(Lanes<V>::rsqrt(root + c.noise_eps), square)};
+  template <class V>
+  LK_INLINE V update(V param, V grad, V (&state)[kSlots], V xi) const {
+    state[kExpAvg] = mean.add(state[kExpAvg], grad);
+    V square = state[kExpAvgSq] = second_moment.add_square(state[kExpAvgSq], grad);
+    if (amsgrad) square = state[kMaxExpAvgSq] = maximum(state[kMaxExpAvgSq], square);
+    const V root = square_root(square) * correction;
+    return this->descend(param, state[kExpAvg] / (root + eps), xi,
+                         mask_where_zero(Lanes<V>::rsqrt(root + noise_eps), square));
   }
 };
 
-struct RMSprop {
+template <class T, class S = Compute<T>>
+struct RMSprop : Optimizer<T> {
   static constexpr const char* kName = "rmsprop";
+  static constexpr const char* kOptions[] = {"alpha", "momentum", "eps", "centered"};
   enum Slot { kSquareAvg, kMomentumBuffer, kGradAvg };
 
-  struct Options {
-    double alpha, momentum, eps;
-    bool centered;
-  };
-  template <class Get>
-  static Options read_options(Get get) {
-    return {get("alpha"), get("momentum"), get("eps"), get("centered") != 0};
+  Average<S> average;
+  S momentum, eps, noise_eps;
+  bool has_momentum, centered;
+
+  LK_INLINE RMSprop(const StepInputs& step, double alpha, double momentum, double eps,
+                    bool centered)
+      : Optimizer<T>(step, step.lr),
+        average(Average<S>::from_decay(alpha)),
+        momentum(S(momentum)),
+        eps(S(eps)),
+        noise_eps(S(maximum(eps, step.noise_eps))),
+        has_momentum(momentum != 0),
+        centered(centered) {}
+
+  LK_INLINE bool uses_slot(int slot) const {
+    return slot == kSquareAvg || (slot == kMomentumBuffer ? has_momentum : centered);
   }
 
-  template <class S>
-  struct Coefficients {
-    Average<S> average;
-    S momentum, eps, noise_eps;
-    bool has_momentum, centered;
-
-    LK_INLINE bool uses_slot(int slot) const {
-      return slot == kSquareAvg || (slot == kMomentumBuffer ? has_momentum : centered);
-    }
-  };
-  template <class S>
-  static LK_INLINE Coefficients<S> prepare(const Options& o, uint64_t, double noise_eps, double&) {
-    return {Average<S>::from_decay(o.alpha),          S(o.momentum),   S(o.eps),
-            S(o.eps > noise_eps ? o.eps : noise_eps), o.momentum != 0, o.centered};
-  }
-
-  template <class V, class S>
-  static LK_INLINE Preconditioned<V> precondition(const Coefficients<S>& c, V grad,
-                                                  V (&state)[kSlots]) {
-    V variance = state[kSquareAvg] = c.average.add_square(state[kSquareAvg], grad);
-    if (c.centered) {
-      state[kGradAvg] += (grad - state[kGradAvg]) * c.average.weight;
+  template <class V>
+  LK_INLINE V update(V param, V grad, V (&state)[kSlots], V xi) const {
+    V variance = state[kSquareAvg] = average.add_square(state[kSquareAvg], grad);
+    if (centered) {
+      state[kGradAvg] += (grad - state[kGradAvg]) * average.weight;
       variance -= state[kGradAvg] * state[kGradAvg];
       variance = maximum(V{}, variance);  // Rounding can make it negative.
     }
     const V root = square_root(variance);
-    V direction = grad / (root + c.eps);
-    if (c.has_momentum) {
-      direction = state[kMomentumBuffer] = state[kMomentumBuffer] * c.momentum + direction;
+    V direction = grad / (root + eps);
+    if (has_momentum) {
+      direction = state[kMomentumBuffer] = state[kMomentumBuffer] * momentum + direction;
     }
-    return {direction, mask_where_zero(Lanes<V>::rsqrt(root + c.noise_eps), state[kSquareAvg])};
+    return this->descend(param, direction, xi,
+                         mask_where_zero(Lanes<V>::rsqrt(root + noise_eps), state[kSquareAvg]));
   }
 };
 
-struct Adadelta {
+template <class T, class S = Compute<T>>
+struct Adadelta : Optimizer<T> {
   static constexpr const char* kName = "adadelta";
+  static constexpr const char* kOptions[] = {"rho", "eps"};
   enum Slot { kSquareAvg, kAccDelta };
 
-  struct Options {
-    double rho, eps;
-  };
-  template <class Get>
-  static Options read_options(Get get) {
-    return {get("rho"), get("eps")};
-  }
+  Average<S> average;
+  S eps;
 
-  template <class S>
-  struct Coefficients {
-    Average<S> average;
-    S eps;
-    S noise_variance;  // Where the preconditioner is 1. begin_step sets it.
+  LK_INLINE Adadelta(const StepInputs& step, double rho, double eps)
+      : Optimizer<T>(step, step.lr), average(Average<S>::from_decay(rho)), eps(S(eps)) {}
 
-    LK_INLINE bool uses_slot(int slot) const { return slot <= kAccDelta; }
-  };
-  template <class S>
-  static LK_INLINE Coefficients<S> prepare(const Options& o, uint64_t, double, double&) {
-    return {Average<S>::from_decay(o.rho), S(o.eps), 0};
-  }
+  LK_INLINE bool uses_slot(int slot) const { return slot <= kAccDelta; }
 
-  template <class V, class S>
-  static LK_INLINE Preconditioned<V> precondition(const Coefficients<S>& c, V grad,
-                                                  V (&state)[kSlots]) {
-    const V square = state[kSquareAvg] = c.average.add_square(state[kSquareAvg], grad);
-    const V preconditioner = square_root(state[kAccDelta] + c.eps) / square_root(square + c.eps);
+  template <class V>
+  LK_INLINE V update(V param, V grad, V (&state)[kSlots], V xi) const {
+    const V square = state[kSquareAvg] = average.add_square(state[kSquareAvg], grad);
+    const V preconditioner = square_root(state[kAccDelta] + eps) / square_root(square + eps);
     const V direction = preconditioner * grad;
     // As in Bras's code, the noise counts as part of the update.
-    state[kAccDelta] = c.average.add_square(state[kAccDelta], direction) +
-                       preconditioner * (c.noise_variance * c.average.weight);
-    return {direction, mask_where_zero(square_root(preconditioner), square)};
+    state[kAccDelta] = average.add_square(state[kAccDelta], direction) +
+                       preconditioner * (this->noise * this->noise * average.weight);
+    return this->descend(param, direction, xi,
+                         mask_where_zero(square_root(preconditioner), square));
   }
 };
 
-struct SGD {
+template <class T, class S = Compute<T>>
+struct SGD : Optimizer<T> {
   static constexpr const char* kName = "sgd";
+  static constexpr const char* kOptions[] = {"momentum", "dampening", "nesterov"};
   enum Slot { kMomentumBuffer };
 
-  struct Options {
-    double momentum, dampening;
-    bool nesterov;
-  };
-  template <class Get>
-  static Options read_options(Get get) {
-    return {get("momentum"), get("dampening"), get("nesterov") != 0};
-  }
+  Average<S> average;
+  bool has_momentum, nesterov;
 
-  template <class S>
-  struct Coefficients {
-    Average<S> velocity;
-    bool has_momentum, nesterov;
+  // torch initialises the momentum buffer with the gradient, without dampening.
+  LK_INLINE SGD(const StepInputs& step, double momentum, double dampening, bool nesterov)
+      : Optimizer<T>(step, step.lr),
+        average{S(momentum), S(step.count == 1 ? 1 : 1 - dampening)},
+        has_momentum(momentum != 0),
+        nesterov(nesterov) {}
 
-    LK_INLINE bool uses_slot(int slot) const { return slot == kMomentumBuffer && has_momentum; }
-  };
-  template <class S>
-  static LK_INLINE Coefficients<S> prepare(const Options& o, uint64_t step, double, double&) {
-    // torch initialises the momentum buffer with the gradient, without dampening.
-    return {{S(o.momentum), S(step == 1 ? 1 : 1 - o.dampening)}, o.momentum != 0, o.nesterov};
-  }
+  LK_INLINE bool uses_slot(int slot) const { return slot == kMomentumBuffer && has_momentum; }
 
-  template <class V, class S>
-  static LK_INLINE Preconditioned<V> precondition(const Coefficients<S>& c, V grad,
-                                                  V (&state)[kSlots]) {
-    if (!c.has_momentum) return {grad, V{} + S(1)};
-    const V velocity = state[kMomentumBuffer] = c.velocity.add(state[kMomentumBuffer], grad);
-    return {c.nesterov ? grad + velocity * c.velocity.decay : velocity, V{} + S(1)};
+  template <class V>
+  LK_INLINE V update(V param, V grad, V (&state)[kSlots], V xi) const {
+    if (has_momentum) {
+      const V velocity = state[kMomentumBuffer] = average.add(state[kMomentumBuffer], grad);
+      grad = nesterov ? grad + velocity * average.decay : velocity;
+    }
+    return this->descend(param, grad, xi, V{} + S(1));
   }
 };
 

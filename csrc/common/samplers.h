@@ -1,125 +1,114 @@
-// The rules that sample the density proportional to exp(-loss / temperature).
-//
-// A sampler is a rule (see rules.h) whose `compute_update` returns the whole change of the
-// parameter, noise included. Its noise is sqrt(temperature) times a standard normal value.
+// The rules (see rules.h) that sample the density proportional to exp(-loss / temperature). Their
+// noise level is the temperature.
 #pragma once
 
 #include "rules.h"
 
 namespace lipkern {
 
-struct Sampler {
-  // The residual is what rounding to 16 bits took from the parameter, and is added back to it.
-  static constexpr int kAnchor = 1, kResidual = 2;
+template <class T, class S = Compute<T>>
+struct Sampler : RuleBase<T> {
+  // Stochastic rounding would add to the samples' variance.
+  static constexpr bool kHasResidual = is_16_bit<T>;
+  static constexpr int kAnchor = 1;
+  static constexpr double kMinLr = 0;  // The samplers take its square root.
 
-  template <class S>
-  struct Shared {
-    S localization;
-    bool has_residual;
-    S relative_error, absolute_error;  // Of rounding to the stored type.
+  S localization;
 
-    // A residual beyond that error is from before something else wrote the parameter.
-    template <class V>
-    LK_INLINE V add_residual(V param, V residual) const {
+  LK_INLINE Sampler(const StepInputs& step, double localization)
+      : RuleBase<T>(step, std::sqrt(step.noise_level)), localization(S(localization)) {}
+
+  LK_INLINE bool uses_slot(int slot) const {
+    return slot == kAnchor ? localization != 0 : slot == this->kResidual && kHasResidual;
+  }
+  LK_INLINE bool is_constant(int slot) const { return slot == kAnchor; }
+
+  // A residual beyond the rounding error of T is from before something else wrote the parameter.
+  template <class V>
+  LK_INLINE V add_residual(V param, V residual) const {
+    if constexpr (kHasResidual) {
+      constexpr S relative_error = std::is_same_v<T, BFloat16> ? 0x1p-8f : 0x1p-11f;
+      constexpr S absolute_error = std::is_same_v<T, BFloat16> ? 0 : 0x1p-25f;
       const V bound = maximum(param, V{} - param) * relative_error + absolute_error;
-      return param - maximum(V{} - maximum(residual, V{} - bound), V{} - bound);
+      param -= maximum(V{} - maximum(residual, V{} - bound), V{} - bound);
     }
+    return param;
+  }
 
-    LK_INLINE bool uses_slot(int slot) const {
-      return slot == kAnchor ? localization != 0 : slot == kResidual && has_residual;
-    }
-  };
+  // Adds the gradient of the quadratic that holds the parameter near its anchor.
+  template <class V>
+  LK_INLINE V localize(V grad, V param, V anchor) const {
+    return localization != 0 ? grad + (param - anchor) * localization : grad;
+  }
 };
 
-template <class Rule>
-constexpr bool is_sampler = std::is_base_of_v<Sampler, Rule>;
-
-// With a preconditioner that stops adapting after the warm-up.
-struct SGLD : Sampler {
+// SGLD's preconditioner stops adapting after the warm-up.
+template <class T, class S = Compute<T>>
+struct SGLD : Sampler<T> {
   static constexpr const char* kName = "sgld";
+  static constexpr const char* kOptions[] = {"localization", "alpha", "eps", "warmup_steps",
+                                             "preconditioned"};
   enum Slot { kSquareAvg };
 
-  struct Options {
-    double localization, alpha, eps, warmup_steps;
-    bool preconditioned;
-  };
-  template <class Get>
-  static Options read_options(Get get) {
-    return {get("localization"), get("alpha"), get("eps"), get("warmup_steps"),
-            get("preconditioned") != 0};
+  bool preconditioned, adapts;
+  Average<S> average;
+  S initial_weight, eps, rate, noise_scale;
+
+  LK_INLINE SGLD(const StepInputs& step, double localization, double alpha, double eps,
+                 double warmup_steps, bool preconditioned)
+      : Sampler<T>(step, localization),
+        preconditioned(preconditioned),
+        adapts(double(step.count) <= warmup_steps),
+        average(Average<S>::from_decay(alpha)),
+        initial_weight(S(compute_power(alpha, adapts ? step.count : uint64_t(warmup_steps)))),
+        eps(S(eps)),
+        rate(S(step.lr)),
+        noise_scale(S(std::sqrt(2 * step.lr))) {}
+
+  LK_INLINE bool uses_slot(int slot) const {
+    return slot == kSquareAvg ? preconditioned : Sampler<T>::uses_slot(slot);
+  }
+  LK_INLINE bool is_constant(int slot) const {
+    return slot == kSquareAvg ? !adapts : Sampler<T>::is_constant(slot);
   }
 
-  template <class S>
-  struct Coefficients : Shared<S> {
-    Average<S> average;
-    S initial_weight, eps, rate, noise_scale;
-    bool preconditioned, adapts;
-
-    LK_INLINE bool uses_slot(int slot) const {
-      return slot == kSquareAvg ? preconditioned : Shared<S>::uses_slot(slot);
-    }
-    LK_INLINE bool is_constant(int slot) const {
-      return slot == kAnchor || (slot == kSquareAvg && !adapts);
-    }
-  };
-  template <class S>
-  static LK_INLINE Coefficients<S> prepare(const Options& o, uint64_t step, double, double& lr) {
-    const bool adapts = double(step) <= o.warmup_steps;
-    return {{S(o.localization), false, 0, 0},
-            Average<S>::from_decay(o.alpha),
-            S(compute_power(o.alpha, adapts ? step : uint64_t(o.warmup_steps))),
-            S(o.eps),
-            S(lr),
-            S(std::sqrt(2 * lr)),
-            o.preconditioned,
-            adapts};
-  }
-
-  template <class V, class S>
-  static LK_INLINE V compute_update(const Coefficients<S>& c, V grad, V (&state)[kSlots], V noise) {
-    if (!c.preconditioned) return noise * c.noise_scale - grad * c.rate;
-    if (c.adapts) state[kSquareAvg] = c.average.add_square(state[kSquareAvg], grad);
-    const V root = Lanes<V>::rsqrt(square_root(state[kSquareAvg] + c.initial_weight) + c.eps);
-    return (noise * c.noise_scale - grad * root * c.rate) * root;
+  template <class V>
+  LK_INLINE V update(V param, V grad, V (&state)[kSlots], V xi) const {
+    grad = this->localize(grad, param, state[this->kAnchor]);
+    if (!preconditioned) return param + (xi * this->noise * noise_scale - grad * rate);
+    if (adapts) state[kSquareAvg] = average.add_square(state[kSquareAvg], grad);
+    const V root = Lanes<V>::rsqrt(square_root(state[kSquareAvg] + initial_weight) + eps);
+    return param + (xi * this->noise * noise_scale - grad * root * rate) * root;
   }
 };
 
-// Leimkuhler and Matthews's BAOAB splitting, whose variance on a Gaussian is exact at any stable
-// step size. The stored momentum is the velocity over sqrt(lr), so it stays valid when lr changes.
-struct SGHMC : Sampler {
+// SGHMC uses Leimkuhler and Matthews's BAOAB splitting, whose variance on a Gaussian is exact at
+// any stable step size. The stored momentum is the velocity over sqrt(lr), so it stays valid when
+// lr changes.
+template <class T, class S = Compute<T>>
+struct SGHMC : Sampler<T> {
   static constexpr const char* kName = "sghmc";
+  static constexpr const char* kOptions[] = {"localization", "momentum"};
   enum Slot { kMomentumBuffer };
 
-  struct Options {
-    double localization, momentum;
-  };
-  template <class Get>
-  static Options read_options(Get get) {
-    return {get("localization"), get("momentum")};
+  S momentum, time_step, noise_scale;
+
+  LK_INLINE SGHMC(const StepInputs& step, double localization, double momentum)
+      : Sampler<T>(step, localization),
+        momentum(S(momentum)),
+        time_step(S(std::sqrt(step.lr))),
+        noise_scale(S(std::sqrt(1 - momentum * momentum))) {}
+
+  LK_INLINE bool uses_slot(int slot) const {
+    return slot == kMomentumBuffer || Sampler<T>::uses_slot(slot);
   }
 
-  template <class S>
-  struct Coefficients : Shared<S> {
-    S momentum, time_step, noise_scale;
-
-    LK_INLINE bool uses_slot(int slot) const {
-      return slot == kMomentumBuffer || Shared<S>::uses_slot(slot);
-    }
-    LK_INLINE bool is_constant(int slot) const { return slot == kAnchor; }
-  };
-  template <class S>
-  static LK_INLINE Coefficients<S> prepare(const Options& o, uint64_t, double, double& lr) {
-    return {{S(o.localization), false, 0, 0},
-            S(o.momentum),
-            S(std::sqrt(lr)),
-            S(std::sqrt(1 - o.momentum * o.momentum))};
-  }
-
-  template <class V, class S>
-  static LK_INLINE V compute_update(const Coefficients<S>& c, V grad, V (&state)[kSlots], V noise) {
-    const V before = state[kMomentumBuffer] - grad * c.time_step;
-    state[kMomentumBuffer] = before * c.momentum + noise * c.noise_scale;
-    return (before + state[kMomentumBuffer]) * (c.time_step / 2);
+  template <class V>
+  LK_INLINE V update(V param, V grad, V (&state)[kSlots], V xi) const {
+    grad = this->localize(grad, param, state[this->kAnchor]);
+    const V before = state[kMomentumBuffer] - grad * time_step;
+    state[kMomentumBuffer] = before * momentum + xi * this->noise * noise_scale;
+    return param + (before + state[kMomentumBuffer]) * (time_step / 2);
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <new>
+#include <utility>
 #include <vector>
 
 #include "samplers.h"
@@ -9,42 +10,44 @@
 
 namespace lipkern {
 
-// Calls f(rule, index) for each rule until it returns true. False if it never does.
+// Calls f<Rule>() with the rule at `index`, for parameters of type T. Returns whether it exists.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
-template <class F>
-LK_INLINE bool find_rule(F&& f) {
-  return f(Adam{}, 0) || f(RMSprop{}, 1) || f(Adadelta{}, 2) || f(SGD{}, 3) || f(SGLD{}, 4) ||
-         f(SGHMC{}, 5);
+template <class T, class F>
+LK_INLINE bool with_rule(int index, F&& f) {
+  return (index == 0 && (f.template operator()<Adam<T>>(), true)) ||
+         (index == 1 && (f.template operator()<RMSprop<T>>(), true)) ||
+         (index == 2 && (f.template operator()<Adadelta<T>>(), true)) ||
+         (index == 3 && (f.template operator()<SGD<T>>(), true)) ||
+         (index == 4 && (f.template operator()<SGLD<T>>(), true)) ||
+         (index == 5 && (f.template operator()<SGHMC<T>>(), true));
 }
 
-// Calls `f` with the rule of this name. False if there is none.
-template <class F>
-bool with_rule(const char* name, F&& f) {
-  return find_rule(
-      [&](auto rule, int) { return strcmp(name, rule.kName) == 0 && (f(rule), true); });
+// Returns the index of the rule with this name, or -1.
+inline int get_rule_index(const char* name) {
+  const char* rule_name = nullptr;
+  for (int i = 0; with_rule<float>(i, [&]<class Rule>() { rule_name = Rule::kName; }); ++i) {
+    if (strcmp(name, rule_name) == 0) return i;
+  }
+  return -1;
 }
 
 // The options of one parameter group.
 struct StepGroup {
-  Scalar lr;
-  Scalar sigma;  // A sampler's temperature.
+  Scalar lr, noise_level;  // Each rule defines how its noise depends on these two.
   double weight_decay, noise_eps;
   uint64_t seed;
   bool maximize, decoupled_weight_decay;
-  char rule_options[40];  // The bytes of the rule's Options.
+  double rule_options[5];  // The values of the rule's kOptions.
 
   template <class Rule>
-  LK_INLINE typename Rule::Options get_options() const {
-    typename Rule::Options options;
-    static_assert(sizeof options <= sizeof rule_options);
-    memcpy(&options, rule_options, sizeof options);
-    return options;
-  }
-  template <class Options>
-  void set_options(const Options& options) {
-    memcpy(rule_options, &options, sizeof options);
+  LK_INLINE Rule create_rule(const StepInputs& inputs) const {
+    constexpr size_t count = sizeof(Rule::kOptions) / sizeof(const char*);
+    static_assert(count * sizeof(double) <= sizeof rule_options);
+    return [&]<size_t... i>(std::index_sequence<i...>) {
+      return Rule(inputs, rule_options[i]...);
+    }(std::make_index_sequence<count>{});
   }
 };
 
@@ -53,139 +56,77 @@ struct StepGroup {
 struct StepJob {
   void* param;
   const void* grad;
-  void* state[kSlots];  // Null where the rule does not use the slot.
-  double* step;         // Null in a parameter's later parts, which directly follow its first.
+  void* state[kSlots];  // A pointer is null if the rule does not use its slot.
+  double* step;         // The count is null in a parameter's later parts, which follow its first.
   int64_t size;
-  int64_t offset;  // Of the first element in the unsharded parameter.
-  uint32_t index;  // Selects the noise stream.
+  int64_t offset;  // The index of the first element in the unsharded parameter.
+  uint32_t index;  // The parameter's index, which selects the noise stream.
   int32_t group;
   int32_t layer;  // The index in Step::layers of the layer whose weight this is, or -1.
   Dtype grad_dtype;
 };
 
-// The most parts of one parameter.
+// The maximum number of jobs for one parameter.
 constexpr int kMaxJobParts = 16;
 
 // A step on parameters of one device and dtype.
 struct Step {
-  const char* rule;
+  int rule_index;
   Dtype dtype;
-  Scalar grad_scale, found_inf;  // From GradScaler.
+  Scalar grad_scale, found_inf;  // GradScaler supplies these.
   std::vector<StepGroup> groups;
   std::vector<StepJob> jobs;
-  // Projected as part of the step, with the bits that a separate projection would give.
+  // The step projects these layers, with the bits that a separate projection would give.
   std::vector<Layer> layers;
   Projection projection;
 };
 
-template <class Rule>
-bool uses_slot(const StepGroup& group, int slot) {
-  double rate = 0;
-  return Rule::template prepare<float>(group.get_options<Rule>(), 1, 0, rate).uses_slot(slot);
-}
+// Holds any rule, so that a traversal is compiled once for all rules.
+template <class T>
+struct AnyRule {
+  alignas(Compute<T>) char bytes[16 * sizeof(Compute<T>) + sizeof(Traversal)];
 
-// What a traversal needs of a step, whichever its rule.
-struct Traversal {
-  NoiseStream stream;
-  Dither dither;
-  bool has_noise, has_residual;
-  bool reads[kSlots], writes[kSlots];
-};
-
-// What the update of each element needs, computed once per tensor in double precision.
-template <class Rule, class S>
-struct Coefficients : Traversal {
-  typename Rule::template Coefficients<S> rule;
-  S grad_factor, weight_decay, param_factor, rate, noise;
-  bool has_weight_decay;
-
-  LK_INLINE bool writes_slot(int slot) const {
-    if constexpr (is_sampler<Rule>) {
-      if (rule.is_constant(slot)) return false;
-    }
-    return rule.uses_slot(slot);
-  }
-};
-
-// Holds any rule's Coefficients, so that a traversal is compiled once for all rules.
-template <class S>
-struct AnyCoefficients {
-  alignas(S) char bytes[18 * sizeof(S) + sizeof(Traversal)];
-
+  // `Rule` is the type that begin_step stored, or one of its bases.
   template <class Rule>
-  LK_INLINE void set(const Coefficients<Rule, S>& coefficients) {
-    static_assert(sizeof coefficients <= sizeof bytes);
-    new (bytes) Coefficients<Rule, S>(coefficients);
-  }
-  template <class Rule>
-  LK_INLINE const Coefficients<Rule, S>& get() const {
-    return *reinterpret_cast<const Coefficients<Rule, S>*>(bytes);
-  }
-  LK_INLINE const Traversal& get_traversal() const {
-    return *reinterpret_cast<const Traversal*>(bytes);
+  LK_INLINE const Rule& get() const {
+    return *reinterpret_cast<const Rule*>(bytes);
   }
 };
 
-// A 16-bit parameter of a sampler is rounded to the nearest value, and its traversal stores the
-// difference as the residual. Stochastic rounding would add to the samples' variance.
+// Increments the parameter's step count, and computes that step's coefficients in double precision.
 template <class Rule, class T>
-constexpr bool has_residual = is_sampler<Rule> && is_16_bit<T>;
-
-// Increments the parameter's step count and returns that step's coefficients.
-template <class Rule, class T>
-LK_INLINE Coefficients<Rule, Compute<T>> begin_step(const StepGroup& group, const StepJob& job,
-                                                    double grad_scale) {
+LK_INLINE void begin_step(const StepGroup& group, const StepJob& job, double grad_scale,
+                          AnyRule<T>& result) {
+  static_assert(sizeof(Rule) <= sizeof result.bytes);
   using S = Compute<T>;
   const double count = *job.step += 1;
   const uint64_t step = count >= 1 && count < 0x1p63 ? uint64_t(count) : 1;
-  const double lr = is_sampler<Rule> && group.lr.get() < 0 ? 0 : group.lr.get();
-  double rate = lr;
-
-  Coefficients<Rule, S> c;
-  c.rule = Rule::template prepare<S>(group.get_options<Rule>(), step, group.noise_eps, rate);
-  c.rate = S(rate);
-  c.grad_factor = S((group.maximize ? -1 : 1) / grad_scale);
-  c.has_weight_decay = group.weight_decay != 0;
-  c.weight_decay = S(group.decoupled_weight_decay ? 0 : group.weight_decay);
-  c.param_factor = S(group.decoupled_weight_decay ? 1 - lr * group.weight_decay : 1);
-  const double sigma = group.sigma.get();
-  c.noise = S(!(lr > 0) ? 0 : is_sampler<Rule> ? std::sqrt(sigma) : sigma * std::sqrt(lr));
-  c.has_noise = c.noise != 0;
-  if constexpr (std::is_same_v<Rule, Adadelta>) c.rule.noise_variance = c.noise * c.noise;
-  c.stream = NoiseStream::create(group.seed, job.index, step);
-  c.dither = is_16_bit<T> && !is_sampler<Rule> ? Dither::create(c.stream) : Dither{};
-  if constexpr (has_residual<Rule, T>) {
-    c.rule.has_residual = true;
-    c.rule.relative_error = std::is_same_v<T, BFloat16> ? 0x1p-8f : 0x1p-11f;
-    c.rule.absolute_error = std::is_same_v<T, BFloat16> ? 0 : 0x1p-25f;
-  }
-  c.has_residual = has_residual<Rule, T>;
+  const double lr = maximum(Rule::kMinLr, group.lr.get());
+  Rule& rule = *new (result.bytes) Rule(
+      group.create_rule<Rule>({step, lr, group.noise_level.get(), group.noise_eps}));
+  rule.grad_factor = S((group.maximize ? -1 : 1) / grad_scale);
+  rule.has_weight_decay = group.weight_decay != 0;
+  rule.weight_decay = S(group.decoupled_weight_decay ? 0 : group.weight_decay);
+  rule.param_factor = S(group.decoupled_weight_decay ? 1 - lr * group.weight_decay : 1);
+  rule.has_noise = rule.noise != 0;
+  rule.has_residual = Rule::kHasResidual;
+  rule.stream = NoiseStream::create(group.seed, job.index, step);
+  rule.dither = is_16_bit<T> && !Rule::kHasResidual ? Dither::create(rule.stream) : Dither{};
   LK_UNROLL
-  for (int k = 0; k < kSlots; ++k) c.reads[k] = c.rule.uses_slot(k), c.writes[k] = c.writes_slot(k);
-  return c;
+  for (int k = 0; k < kSlots; ++k) rule.writes[k] = rule.uses_slot(k) && !rule.is_constant(k);
 }
 
-// Returns the new parameter and updates `state`. `xi` is standard normal if c.has_noise, and
+// Returns the new parameter and updates `state`. `xi` is standard normal if rule.has_noise, and
 // otherwise 0.
-template <class Rule, class V, class S>
-LK_INLINE V update_parameter(const Coefficients<Rule, S>& c, V param, V grad, V (&state)[kSlots],
-                             V xi) {
-  if constexpr (is_sampler<Rule>) {
-    if (c.rule.has_residual) param = c.rule.add_residual(param, state[Sampler::kResidual]);
+template <class Rule, class V>
+LK_INLINE V update_parameter(const Rule& rule, V param, V grad, V (&state)[kSlots], V xi) {
+  param = rule.add_residual(param, state[Rule::kResidual]);
+  grad *= rule.grad_factor;
+  if (rule.has_weight_decay) {
+    grad += param * rule.weight_decay;
+    param *= rule.param_factor;
   }
-  grad *= c.grad_factor;
-  if (c.has_weight_decay) {
-    grad += param * c.weight_decay;
-    param *= c.param_factor;
-  }
-  if constexpr (is_sampler<Rule>) {
-    if (c.rule.localization != 0) grad += (param - state[Sampler::kAnchor]) * c.rule.localization;
-    return param + Rule::compute_update(c.rule, grad, state, xi * c.noise);
-  } else {
-    const Preconditioned<V> result = Rule::precondition(c.rule, grad, state);
-    param -= result.direction * c.rate;
-    return c.has_noise ? param + (xi * result.noise_scale) * c.noise : param;
-  }
+  return rule.update(param, grad, state, xi);
 }
 
 }  // namespace lipkern

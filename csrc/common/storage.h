@@ -47,7 +47,7 @@ LK_INLINE int64_t get_element_size(Dtype dtype) {
   return dtype == Dtype::float32 ? 4 : dtype == Dtype::float64 ? 8 : 2;
 }
 
-// The 16-bit value in the low half of each 32-bit lane, exactly.
+// Converts the 16-bit value in the low half of each 32-bit lane, exactly.
 template <class T, class U>
 LK_INLINE Like<float, U> widen(U bits) {
   if constexpr (std::is_same_v<T, BFloat16>) {

@@ -24,7 +24,7 @@ struct Layer {
   int64_t groups, rows, channels;
   int32_t taps, patterns, pattern_length;
   double eps, cap;
-  int32_t slot;  // In Projection's arrays.
+  int32_t slot;  // The layer's index in Projection's arrays.
   Sum sum;
   Dtype dtype, variance_dtype;
   bool channels_last;
@@ -33,15 +33,20 @@ struct Layer {
 
   LK_INLINE int64_t width() const { return channels * taps; }
   LK_INLINE int64_t size() const { return groups * rows * width(); }
+  // Returns the number of thresholds of one row or channel.
+  LK_INLINE int count_units() const { return disjoint_patterns ? patterns : 1; }
+  LK_INLINE TapCount get_tap(int pattern, int i) const {
+    return pattern_table ? pattern_table[pattern * pattern_length + i] : TapCount{i, 1};
+  }
 };
 
-// Of a layer whose lines are columns. One row of one channel must fit a GPU's shared memory.
+// These limit a layer whose lines are columns: one row of one channel must fit in shared memory.
 constexpr int kMaxTaps = 4096, kMaxPatterns = 1024;
 
 enum class Method : uint8_t { none, rescale, nearest };
 
 struct Projection {
-  void* norms;  // Written if `measure`, otherwise read.
+  void* norms;  // The kernel writes these if `measure`, and otherwise reads them.
   Dtype norms_dtype;
   bool measure;
   Method method;
@@ -51,8 +56,8 @@ struct Projection {
   const double* caps;
 };
 
-// Whether the nearest point can differ from a weight whose norm was measured as `norm`. A line's
-// own sum may be rounded differently.
+// Returns whether the nearest point can differ from a weight whose norm was measured as `norm`. The
+// search's sum of a line may be rounded differently.
 LK_INLINE bool needs_line_search(const Layer& layer, double norm) {
   return norm > layer.cap * (1 - 0x1p-20) && norm < HUGE_VAL;
 }
@@ -66,12 +71,12 @@ LK_INLINE bool exceeds_cap(const Layer& layer, double norm) {
   return norm > layer.cap && norm < HUGE_VAL;
 }
 
-// Outweighs the rounding of the sums, the factor and the products, so that a projected weight is
-// within its cap as it is stored, and is not projected again.
+// This margin outweighs the rounding of the sums, the factor and the products, so that a projected
+// weight is within its cap as it is stored, and is not projected again.
 template <class S>
 constexpr double kMargin = sizeof(S) == 4 ? 0x1p-21 : 0x1p-44;
 
-// What a weight above its cap is multiplied by. A power of two scales exactly and needs no margin.
+// Returns the factor for a weight above its cap. A power of two scales exactly and needs no margin.
 template <class S>
 LK_INLINE S compute_scale_factor(const Layer& layer, double norm) {
   const double ratio = layer.cap / norm;
@@ -79,7 +84,7 @@ LK_INLINE S compute_scale_factor(const Layer& layer, double norm) {
   return S(exact ? ratio : ratio * (1 - kMargin<S>));
 }
 
-// Stores a layer's norm and counts. Once per layer.
+// Stores a layer's norm and counts. It must be called once per layer.
 LK_INLINE void record_norm(const Projection& projection, const Layer& layer, double norm) {
   if (projection.measure && projection.norms_dtype == Dtype::float32) {
     static_cast<float*>(projection.norms)[layer.slot] = float(norm);

@@ -19,22 +19,22 @@ struct Threshold {
   }
 };
 
-// max(size - threshold, 0), or NaN if `size` is.
+// Returns max(size - threshold, 0), or NaN if `size` is.
 template <class V, class S>
 LK_INLINE V subtract_threshold(V size, const Threshold<S>& threshold) {
   return maximum(V{}, (size - threshold.high) - threshold.low);
 }
 
-// Newton's step, or 0 once the search has converged or if `sum` is not finite. `sum` and `count`
-// are those of the line's non-zero elements after subtracting `threshold`.
+// Returns Newton's step, or 0 once the search has converged or if `sum` is not finite. `sum` and
+// `count` are those of the line's non-zero elements after subtracting `threshold`.
 template <class S, class V>
 LK_INLINE V compute_threshold_step(V sum, V count, V threshold, double cap) {
   constexpr bool is_float = sizeof(S) == 4;
   // The final factor removes an excess below this, which moves no element by more than 4e-6.
   constexpr double tolerance = is_float ? 0x1p-18 : 0x1p-42;
-  // Outweighs the rounding error of `sum`, which could otherwise cause an overshoot.
+  // The bias outweighs the rounding error of `sum`, which could otherwise cause an overshoot.
   constexpr double bias = is_float ? 0x1p-22 : 0x1p-48;
-  // Of a Threshold. A smaller cap is left to the final factor, so that the largest elements remain.
+  // A cap below a Threshold's resolution is left to the final factor, so the largest elements stay.
   constexpr double resolution = is_float ? 0x1p-46 : 0x1p-52;
   const V target = maximum(V{} + cap, (sum + count * threshold) * (64 * resolution));
   V step = (sum * (1 - bias) - target) / count;
@@ -50,7 +50,7 @@ LK_INLINE V compute_threshold_step(V sum, V count, V threshold, double cap) {
   return ((sum > target * (1 + tolerance)) & (step > threshold * resolution)) ? step : V{};
 }
 
-// What a line is multiplied by after its threshold is subtracted, so that the cap holds exactly.
+// Returns the factor that makes the cap hold exactly for a line whose threshold was subtracted.
 template <class S, class V>
 LK_INLINE V compute_line_factor(V norm, V threshold, double cap) {
   const V limit = V{} + cap;
@@ -58,7 +58,7 @@ LK_INLINE V compute_line_factor(V norm, V threshold, double cap) {
   return (((norm > limit) | (threshold > 0)) & (norm < HUGE_VAL)) ? factor : V{} + 1;
 }
 
-// The factor that clips one element of a diagonal layer, whose absolute gain is `gain`.
+// Returns the factor that clips one element of a diagonal layer, whose absolute gain is `gain`.
 template <class S>
 LK_INLINE S compute_clip_factor(const Layer& layer, double gain) {
   return exceeds_cap(layer, gain) ? compute_scale_factor<S>(layer, gain) : S(1);

@@ -29,7 +29,7 @@ class Largest {
   Like<int64_t, Doubles> has_nan_ = {};
 };
 
-// at(first) + ... + at(first + count - 1), as a balanced tree.
+// Returns at(first) + ... + at(first + count - 1), as a balanced tree.
 template <int count, class At>
 LK_INLINE auto add_tree(const At& at, int first = 0) {
   if constexpr (count == 1) {
@@ -65,7 +65,7 @@ LK_INLINE Doubles fold_to_doubles(V v) {
   }
 }
 
-// Of each two neighbouring blocks of lanes, the first or the second: a's, then b's.
+// Picks the first or the second of each two neighbouring blocks of lanes: a's, then b's.
 template <int size, int second>
 struct Blocks {
   static constexpr int at(int i) {
@@ -92,13 +92,13 @@ struct Rows {
   const T* end;
 };
 
-// One core reads memory 50% faster in eight long streams as in one.
+// One core reads memory 50% faster in eight long streams than in one.
 constexpr int kStreams = 8;
 
 // Returns the largest row sum. Each stream reads its own range of rows, and the last ones may
-// repeat rows. Unless it is null, `last_sums` gets the sum of each stream's last row.
+// repeat rows.
 template <class T>
-LK_SINGLE_INSTANCE double find_largest_row(const Rows<T> rows, double* last_sums = nullptr) {
+LK_SINGLE_INSTANCE double find_largest_row(const Rows<T> rows) {
   Largest largest;
   constexpr int lanes = kLanes<Compute<T>>;
   const int64_t whole = (rows.width - 1) / (8 * lanes) * (8 * lanes);
@@ -126,11 +126,7 @@ LK_SINGLE_INSTANCE double find_largest_row(const Rows<T> rows, double* last_sums
         sums[r] += fold_to_doubles(add_few(magnitude(tail(rest.first + few * lanes)), rest, few));
       }
       LK_UNROLL
-      for (int r = 0; r < kStreams; r += kLanes<double>) {
-        const Doubles row_sums = add_across(sums + r);
-        largest.add(row_sums);
-        if (last_sums) store(last_sums + r, row_sums);
-      }
+      for (int r = 0; r < kStreams; r += kLanes<double>) largest.add(add_across(sums + r));
     }
   };
   rows.width <= lanes       ? iterate(0, 0)
@@ -139,7 +135,21 @@ LK_SINGLE_INSTANCE double find_largest_row(const Rows<T> rows, double* last_sums
   return largest.get();
 }
 
-// Of `count` numbers that are not negative, and have zeros after them up to a whole vector.
+// Returns the sum of one run of `count` elements, which it reads in kStreams streams.
+template <class T>
+LK_INLINE double sum_run(const T* first, int64_t count) {
+  constexpr int lanes = kLanes<Compute<T>>;
+  const int64_t stream_length = count / (kStreams * lanes) * lanes;
+  Doubles sums = {};
+  for (int64_t i = 0; i < stream_length; i += lanes) {
+    sums += fold_to_doubles(add_tree<kStreams>(Strided<T>{first + i, stream_length}));
+  }
+  double sum = add_lanes(sums);
+  for (int64_t i = kStreams * stream_length; i < count; ++i) sum += std::fabs(load_value(first[i]));
+  return sum;
+}
+
+// The `count` values must not be negative, and zeros must follow them up to a whole vector.
 inline double find_maximum(const double* values, int64_t count) {
   Largest largest;
   for (int64_t i = 0; i < count; i += kLanes<double>) largest.add(load(values + i));

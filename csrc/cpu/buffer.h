@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 
@@ -16,6 +17,7 @@ class Buffer {
     if (count > capacity_) allocate(count);
     return data_;
   }
+  S* reserve_zeros(int64_t count) { return std::fill_n(reserve(count), count, S{0}) - count; }
   S* data() const { return data_; }
 
  private:

@@ -30,7 +30,7 @@ class ConvolutionClipper {
 
     Sums total = {};
     for (const Sums& sums : sums_) total.image += sums.image, total.gradient += sums.gradient;
-    const double vector_square = sum_squares(vector, op.channels * op.inputs);
+    const double vector_square = sum_products(vector, vector, op.channels * op.inputs);
     const double gain = std::sqrt(total.image / vector_square) * norm, excess = gain - group.cap;
     if (!(excess > 0 && total.gradient > 0)) return;
     const double overshoot =
@@ -46,15 +46,12 @@ class ConvolutionClipper {
   }
 
  private:
+  // The sums of the squares of one band's elements.
   struct Sums {
-    double image, gradient;  // Of squares.
+    double image, gradient;
   };
 
-  static double sum_squares(const S* values, int64_t count) {
-    return sum_terms<S>(count, [=](int64_t i) { return load(values + i) * load(values + i); });
-  }
-
-  // For these bands of rows, the sum over output pixels of the image times the pixel's patch.
+  // For these bands of rows, sums the image times the pixel's patch over the output pixels.
   void fold_bands(const Group<T>& group, const S* vector, S unscale, int64_t first_band,
                   int64_t last_band, S* columns) {
     const Operator& op = group.op;
@@ -68,12 +65,12 @@ class ConvolutionClipper {
         S image[kMaxPixels * kMaxPixels];
         S* const gradient = gradient_.data() + band * kMaxPixels * pitch_;
         std::fill_n(image, rows.rows * kMaxPixels, S{0});
-        dot_whole_rows(rows, columns, pitch_, pixels, image);
+        dot_rows(rows, columns, pitch_, pixels, image);
         multiply_images(image, rows.rows, pixels, unscale);
-        sums_[band].image += sum_squares(image, rows.rows * kMaxPixels);
+        sums_[band].image += sum_products(image, image, rows.rows * kMaxPixels);
         combine_rows<S>(image, int(rows.rows), {columns, pixels, pitch_}, gradient, output == 0);
         if (output + pixels == op.outputs) {
-          sums_[band].gradient = sum_squares(gradient, rows.rows * pitch_);
+          sums_[band].gradient = sum_products(gradient, gradient, rows.rows * pitch_);
         }
       }
     }

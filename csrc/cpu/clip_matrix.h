@@ -20,20 +20,19 @@ class MatrixClipper {
     const Operator& op = group.op;
     size_ = int(op.block_rows);
     pitch_ = get_pitch<S>(group.get_width());
-    S* const block = reserve_zeros(block_, size_ * pitch_);
-    S* const product = reserve_zeros(product_, size_ * pitch_);
-    reserve_zeros(image_, op.rows * kMaxPixels);
+    S* const block = block_.reserve_zeros(size_ * pitch_);
+    S* const product = product_.reserve_zeros(size_ * pitch_);
+    image_.reserve_zeros(op.rows * kMaxPixels);
     load_block(group, vector, is_refreshed ? limits.refresh_jitter : limits.block_jitter, ~key);
     Square<S> gram(size_), inverse(size_);
     for (int i = 0; i < (is_refreshed ? limits.refresh_iterations : 1); ++i) {
       inverse = iterate_block(group, S(1 / norm), limits.ridge);
     }
 
-    dot_whole_rows<S>({block, size_, pitch_}, block, pitch_, size_, gram.data);
+    dot_rows<S>({block, size_, pitch_}, block, pitch_, size_, gram.data);
     const Square<S> shrinkage = compute_shrinkage(gram, group.cap / norm, limits);
     Square<S> mixing(size_);  // inverse^T times shrinkage.
-    accumulate_whole_rows(shrinkage.as_matrix(), inverse.data, mixing.data, kMaxPixels, size_,
-                          true);
+    accumulate_rows(shrinkage.as_matrix(), inverse.data, mixing.data, kMaxPixels, size_, true);
     combine_rows<S>(mixing.data, size_, {block, size_, pitch_}, product);
     subtract_product(group, S(norm), key);
     store_block(group);
@@ -41,11 +40,6 @@ class MatrixClipper {
 
  private:
   static constexpr int kUpdateRows = 16;
-
-  static S* reserve_zeros(Buffer<S>& buffer, int64_t count) {
-    std::fill_n(buffer.reserve(count), count, S{0});
-    return buffer.data();
-  }
 
   // The stored block is [channel][tap], and `block_` is in the order of the weight's memory.
   void load_block(const Group<T>& group, const S* vector, double jitter, uint32_t key) {
@@ -81,32 +75,32 @@ class MatrixClipper {
     return inverse;
   }
 
-  // image = W block^T * unscale
+  // Computes image = W block^T * unscale
   void multiply_forward(const Group<T>& group, S unscale) const {
     const int64_t bands = ceil_div(group.op.rows, kMaxBand);
     parallel_runs(group.threads, bands, [&](int, int64_t first, int64_t last) {
       for (int64_t top = first * kMaxBand; top < last * kMaxBand; top += kMaxBand) {
         const Matrix<T> band = group.get_matrix().get_band(top, kMaxBand);
         S* const image = image_.data() + top * kMaxPixels;
-        dot_whole_rows(band, block_.data(), pitch_, size_, image);
+        dot_rows(band, block_.data(), pitch_, size_, image);
         multiply_images(image, band.rows, size_, unscale);
       }
     });
   }
 
-  // result = image^T matrix. The block's size is a multiple of the register tile's.
+  // Computes result = image^T matrix. The block's size is a multiple of the register tile's.
   template <class U>
   void multiply_adjoint(const Matrix<U>& matrix, int threads, S* result, int64_t pitch) const {
     parallel_runs(threads, size_ / 4, [&](int, int64_t first, int64_t last) {
       for (int64_t top = 0; top < matrix.rows && first < last; top += kMaxBand) {
-        accumulate_whole_rows(matrix.get_band(top, kMaxBand),
-                              image_.data() + top * kMaxPixels + 4 * first,
-                              result + 4 * first * pitch, pitch, int(4 * (last - first)), top == 0);
+        accumulate_rows(matrix.get_band(top, kMaxBand),
+                        image_.data() + top * kMaxPixels + 4 * first, result + 4 * first * pitch,
+                        pitch, int(4 * (last - first)), top == 0);
       }
     });
   }
 
-  // W -= factor * image product
+  // Computes W -= factor * image product.
   void subtract_product(const Group<T>& group, S factor, uint32_t key) {
     const int64_t rows = group.op.rows, band_size = kUpdateRows * pitch_;
     S* const changes = changes_.reserve(band_size * group.threads);

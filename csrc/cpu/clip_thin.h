@@ -33,8 +33,8 @@ class ThinClipper {
     parallel_tasks(group_.threads, part_count, [&](int64_t part) {
       for_each_tile(part, [&](const Matrix<S>& tile, int64_t) {
         Square<S> gram(size_);
-        is_tall_ ? accumulate_whole_rows(tile, tile.data, gram.data, kPitch, size_, true)
-                 : dot_whole_rows(tile, tile.data, tile.width, size_, gram.data);
+        is_tall_ ? accumulate_rows(tile, tile.data, gram.data, kPitch, size_, true)
+                 : dot_rows(tile, tile.data, tile.width, size_, gram.data);
         add(parts[part].data, gram.data, size_ * kPitch);
       });
     });
@@ -59,7 +59,7 @@ class ThinClipper {
   static constexpr int kTileWidth = 144;
   static constexpr int64_t kPartLength = 64 * kTileWidth;
 
-  // For the tile that starts at position `first` of the long side.
+  // These two describe the tile that starts at position `first` of the long side.
   int64_t count_columns(int64_t first) const {
     return is_tall_ ? size_ : min_int64(kTileWidth, length_ - first);
   }

@@ -15,7 +15,7 @@ class Depthwise {
   static constexpr int kBlockSize = 4 * kLanes<S>;
 
  public:
-  // False if strides or dilations leave most positions empty. A layer's groups share its tables.
+  // Returns false if strides or dilations leave most positions empty. Groups share the tables.
   LK_SINGLE_INSTANCE bool bind(const Operator& op) {
     if (&op == op_) return true;
     double position_count = 1;
@@ -41,9 +41,8 @@ class Depthwise {
       if (!extends_run) runs_.push_back({i, sources[i], 0});
       ++runs_.back().count;
     }
-    // The padded input, zeros for out-of-range taps on either side, the outputs, the result.
-    const int64_t size = 3 * position_count_ + offsets_.back();
-    std::fill_n(planes_.reserve(size), size, S{0});
+    // The planes are the padded input, zeros for out-of-range taps, the outputs and the result.
+    planes_.reserve_zeros(3 * position_count_ + offsets_.back());
     return true;
   }
 
@@ -64,8 +63,8 @@ class Depthwise {
     int64_t position, pixel, count;
   };
 
-  // The padded-input offset of every combination of an index below `count` times `step` on each
-  // axis.
+  // Returns the padded-input offset of every combination of an index below `count` times `step` on
+  // each axis.
   std::vector<int64_t> list_offsets(int64_t Axis::* count, int64_t Axis::* step) const {
     std::vector<int64_t> offsets = {0};
     for (const Axis& axis : op_->axes) {

@@ -15,8 +15,8 @@ void permute_groups(const Context&, const GroupPermutation&);
 // Applies the optimiser's update to elements [first, last) of a layer's weight.
 using UpdateRange = std::function<void(size_t layer, int64_t first, int64_t last)>;
 
-// As `project`. Unless it is empty, `update` is called once for each element, shortly before the
-// projection reads it, so that the element is still in cache.
+// Projects as `project` does. Unless it is empty, `update` is called once for each element, shortly
+// before the projection reads it, so that the element is still in cache.
 void project_layers(int threads, const std::vector<Layer>&, const Projection&,
                     const UpdateRange& update);
 

@@ -8,7 +8,7 @@
 
 namespace lipkern::LK_ISA {
 
-// The sum of term(i) over vectors, accumulated in double precision every few terms.
+// Returns the sum of term(i) over vectors, accumulated in double precision every few terms.
 template <class S, class F>
 LK_INLINE double sum_terms(int64_t count, F term) {
   double total = 0;
@@ -19,6 +19,12 @@ LK_INLINE double sum_terms(int64_t count, F term) {
     total += add_lanes(sum);
   }
   return total;
+}
+
+// Both arrays are padded with zeros to a whole vector.
+template <class S>
+LK_INLINE double sum_products(const S* a, const S* b, int64_t count) {
+  return sum_terms<S>(count, [=](int64_t i) { return load(a + i) * load(b + i); });
 }
 
 template <class S>
@@ -34,7 +40,7 @@ LK_SINGLE_INSTANCE void transpose(const S* from, int64_t rows, int64_t columns, 
   }
 }
 
-// As `perturb` of the reference, for the vector that starts at element `first` of its tensor.
+// This is `perturb` of the reference, for the vector that starts at element `first` of its tensor.
 template <class S>
 LK_SINGLE_INSTANCE void perturb(const S* from, int64_t size, int64_t first, double length,
                                 uint32_t key, S* to) {
@@ -58,6 +64,15 @@ struct Group {
   int64_t get_offset(int64_t row) const { return (index * op.rows + row) * get_width(); }
   Matrix<T> get_matrix() const {
     return {static_cast<const T*>(op.weight) + get_offset(0), op.rows, get_width()};
+  }
+
+  double find_max_abs_weight() const {
+    const Matrix<T> matrix = get_matrix();
+    double largest = 0;
+    for (int64_t i = 0; i < matrix.rows * matrix.width; ++i) {
+      largest = max_propagate_nan(largest, std::fabs(load_value(matrix.data[i])));
+    }
+    return largest;
   }
 
   // A change to a 16-bit weight is often below its spacing, so it rounds stochastically.

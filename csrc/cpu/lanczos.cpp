@@ -34,9 +34,9 @@ class Solver {
     S* const stored = static_cast<S*>(op.vector) + index * size_;
     double largest = 0;
     for (int first = 0;;) {
-      gram_.bind(op, index, threads, /*allow_approximate=*/!config_.caps.empty());
+      gram_.bind(group, /*allow_approximate=*/!config_.caps.empty());
       initialize_basis(op, stored, index * size_, get_key(first));
-      const Estimate estimate = search_in_range(first, cap, largest);
+      const Estimate estimate = search_in_range(group, first, largest);
       const bool is_valid = estimate.norm > 0 && std::isfinite(estimate.norm);
       const double reported =
           estimate.exceeds || !is_valid ? estimate.norm : std::min(estimate.norm, cap * kBelowCap);
@@ -68,7 +68,7 @@ class Solver {
   struct Estimate {
     Ritz ritz;
     double norm;
-    int iteration;  // Of the schedule.
+    int iteration;  // The index in the schedule.
     bool exceeds, needs_clipping, is_out_of_range;
   };
 
@@ -77,15 +77,16 @@ class Solver {
   }
 
   // Most weights need no scaling, and finding a scale would cost a pass over them.
-  Estimate search_in_range(int first, double cap, double first_norm) {
-    const Estimate estimate = search(first, cap, first_norm, 0);
+  Estimate search_in_range(const Group<T>& group, int first, double first_norm) {
+    const Estimate estimate = search(first, group.cap, first_norm, 0);
     if (!estimate.is_out_of_range) return estimate;
-    const double scale = gram_.find_max_abs_weight();
+    const double scale = group.find_max_abs_weight();
     if (scale == 0 || !std::isfinite(scale)) return {{}, scale, first, false, false, false};
-    return search(first, cap, first_norm, std::max<double>(scale, std::numeric_limits<S>::min()));
+    return search(first, group.cap, first_norm,
+                  std::max<double>(scale, std::numeric_limits<S>::min()));
   }
 
-  // Until the group is to be clipped or is done. A `known_scale` of 0 means that 1 is to be tried.
+  // Iterates until the group is to be clipped or is done. If `known_scale` is 0, it tries 1.
   Estimate search(int first, double cap, double first_norm, double known_scale) {
     const LanczosLimits& limits = config_.limits;
     const double scale = known_scale ? known_scale : 1;
@@ -128,12 +129,11 @@ class Solver {
     perturb(stored, size_, first, config_.jitter, key, jittered);
     transpose(jittered, op.channels, op.inputs, q);
     clear_padding(q);
-    const double square =
-        sum_terms<S>(padded_, [=](int64_t i) { return load(q + i) * load(q + i); });
+    const double square = sum_products(q, q, padded_);
     multiply(q, square == 0 ? 0 : 1 / std::sqrt(square));
   }
 
-  // False if no iteration can follow.
+  // Returns false if no iteration can follow.
   bool extend_basis(S unscale) {
     auto& [alpha, beta, size] = tridiagonal_;
     const int j = size++;
@@ -141,7 +141,7 @@ class Solver {
     S* const z = get_basis_vector(j + 1);
     gram_.apply(q, z, unscale);
     clear_padding(z);
-    alpha[j] = sum_terms<S>(padded_, [=](int64_t i) { return load(q + i) * load(z + i); });
+    alpha[j] = sum_products(q, z, padded_);
     const S a = S(alpha[j]), b = j ? S(beta[j - 1]) : 0;
     beta[j] = std::sqrt(sum_terms<S>(padded_, [=](int64_t i) {
       const Vector<S> residual = load(z + i) - a * load(q + i) - b * load(previous + i);
@@ -190,7 +190,7 @@ void solve_all(int threads, const std::vector<Operator>& operators, const Lanczo
   std::vector<Task> tasks;
   int64_t total = 0, groups = 0;
   for (const Operator& op : operators) {
-    // In multiply-adds, with the gather counted as 16 rows.
+    // The cost is in multiply-adds, with the gather counted as 16 rows.
     const int64_t cost = (op.rows + 16) * op.channels * op.taps * (op.outputs + 2) + 4096;
     const int64_t groups_per_task = max_int64((1 << 17) / cost, 1);
     for (int64_t first = 0; first < op.groups; first += groups_per_task) {

@@ -26,8 +26,13 @@ LK_INLINE unsigned mask_positive(Doubles v) {
 // What a pass sums: squares, or magnitudes less no threshold, its high part, or both parts.
 enum class Pass { squares, magnitudes, high, high_and_low };
 
-// For each lane: the sum of max(|w| - threshold, 0) and the count of its non-zero terms, or the sum
-// of squares.
+LK_INLINE Pass select_pass(bool squares, bool has_threshold, bool has_low) {
+  if (squares) return Pass::squares;
+  return !has_threshold ? Pass::magnitudes : has_low ? Pass::high_and_low : Pass::high;
+}
+
+// Each lane holds the sum of max(|w| - threshold, 0) and the count of its non-zero terms, or the
+// sum of squares.
 template <class S>
 struct Totals {
   static constexpr int kHalves = kLanes<S> / kLanes<double>;
@@ -55,9 +60,9 @@ struct Totals {
   // Adds the vectors at(first) ... at(last - 1).
   template <Pass pass, class At>
   LK_INLINE void add_terms(At at, int64_t first, int64_t last, const Threshold<V>& threshold) {
-    Totals own = *this;  // A copy cannot alias the elements, so it stays in registers.
+    Totals copy = *this;  // A copy cannot alias the elements, so it stays in registers.
     const auto add_sum = [&](V v) {
-      for_each_half(v, [&](int half, Doubles part) { own.sums[half] += part; });
+      for_each_half(v, [&](int half, Doubles part) { copy.sums[half] += part; });
     };
     const auto get_term = [&](int i) {
       const V size = magnitude(at(first + i));
@@ -65,20 +70,20 @@ struct Totals {
       if constexpr (pass == Pass::squares) return size * size;
       const V excess = pass == Pass::high ? maximum(V{}, size - threshold.high)
                                           : subtract_threshold(size, threshold);
-      own.negated_counts += excess > 0;
+      copy.negated_counts += excess > 0;
       return excess;
     };
     // Counting zeros too only shortens Newton's first step.
-    if constexpr (pass == Pass::magnitudes) own.negated_counts -= int(last - first);
+    if constexpr (pass == Pass::magnitudes) copy.negated_counts -= int(last - first);
     // Each sum is converted one iteration late, which shortens the chain of dependent operations.
     V pending = {};
     for (; first + 8 <= last; first += 8) add_sum(std::exchange(pending, add_tree<8>(get_term)));
     add_sum(pending);
     if (first != last) add_sum(add_few(V{}, get_term, int(last - first)));
-    *this = own;
+    *this = copy;
   }
 
-  // False if a square may have overflowed or underflowed.
+  // Returns false if a square may have overflowed or underflowed.
   LK_INLINE bool is_in_float_range() const {
     unsigned mask = ~0u;
     for (const Doubles sum : sums)
@@ -86,7 +91,8 @@ struct Totals {
     return mask == (1u << kLanes<double>)-1;
   }
 
-  // In double precision, so that no square of a float overflows. It also serves short tails.
+  // Adds squares in double precision, for values whose squares leave the range of a float, and for
+  // a row's tail, which is too short to be worth a test of its range.
   template <class At>
   LK_INLINE void add_wide_squares(At at, int64_t first, int64_t last) {
     for (; first < last; ++first) {
@@ -95,7 +101,7 @@ struct Totals {
   }
 };
 
-// Vectors that one thread sums at a time. Longer sequences are summed in pieces, in a fixed order.
+// One thread sums this many vectors at a time. The sums of such pieces are added in a fixed order.
 constexpr int64_t kPiece = 1 << 12;
 
 template <class S, class At>
@@ -117,7 +123,7 @@ LK_INLINE Totals<S> sum_piece(At at, int64_t first, int64_t last, Pass pass,
   return totals;
 }
 
-// Consecutive vectors.
+// Loads consecutive vectors.
 template <class T>
 struct Contiguous {
   const T* first;
@@ -125,13 +131,16 @@ struct Contiguous {
   LK_INLINE auto operator()(int64_t i) const { return load(first + i * kLanes<Compute<T>>); }
 };
 
-template <class S>
-LK_SINGLE_INSTANCE Totals<S> add_pieces(int threads, int64_t count,
-                                        FunctionRef<Totals<S>(int64_t, int64_t)> sum_range) {
-  std::vector<Totals<S>> pieces(ceil_div(count, kPiece));
-  parallel_runs(threads, int64_t(pieces.size()), [&](int, int64_t first, int64_t last) {
-    for (int64_t i = first; i < last; ++i) {
-      pieces[i] = sum_range(i * kPiece, min_int64(count, (i + 1) * kPiece));
+// This is sum_piece for any number of vectors.
+template <class S, class At>
+LK_SINGLE_INSTANCE Totals<S> sum_vectors(const At& at, int64_t first, int64_t last, Pass pass,
+                                         const Threshold<Vector<S>>& threshold, int threads) {
+  if (last - first <= kPiece) return sum_piece<S>(at, first, last, pass, threshold);
+  std::vector<Totals<S>> pieces(ceil_div(last - first, kPiece));
+  parallel_runs(threads, int64_t(pieces.size()), [&](int, int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t start = first + i * kPiece;
+      pieces[i] = sum_vectors<S>(at, start, min_int64(last, start + kPiece), pass, threshold, 1);
     }
   });
   Totals<S> totals;
@@ -139,17 +148,7 @@ LK_SINGLE_INSTANCE Totals<S> add_pieces(int threads, int64_t count,
   return totals;
 }
 
-// As sum_piece, for any number of vectors.
-template <class S, class At>
-LK_SINGLE_INSTANCE Totals<S> sum_vectors(const At& at, int64_t first, int64_t last, Pass pass,
-                                         const Threshold<Vector<S>>& threshold, int threads) {
-  if (last - first <= kPiece) return sum_piece<S>(at, first, last, pass, threshold);
-  return add_pieces<S>(threads, last - first, [&](int64_t begin, int64_t end) {
-    return sum_vectors<S>(at, first + begin, first + end, pass, threshold, 1);
-  });
-}
-
-// sign(w) max(|w| - threshold, 0) factor.
+// Returns sign(w) max(|w| - threshold, 0) factor.
 template <class V>
 LK_INLINE V shrink(V w, const Threshold<V>& threshold, V factor, bool has_low) {
   if (!has_low)

@@ -10,15 +10,15 @@
 
 namespace lipkern::LK_ISA {
 
-// Elements that are never worth sharing between threads.
+// A layer with at most this many elements is not worth sharing between threads.
 constexpr int64_t kParallelThreshold = 1 << 17;
 
 constexpr int64_t kUpdateBatch = 1 << 13;
 
-// Columns whose sums stay in the L1 cache.
+// The number of columns whose sums stay in the L1 cache.
 constexpr int64_t kStrip = 2048;
 
-// Space for the zeros that sum_columns writes after its sums.
+// The space for the zeros that sum_columns writes after its sums.
 constexpr int kPadding = kLanes<float>;
 
 // The optimiser's pending update of one layer, if there is one.
@@ -31,17 +31,17 @@ struct Update {
   void run(int64_t first, int64_t last) const {
     if (range) (*range)(layer, first, last);
   }
-  void run_all(const Layer& whole, int threads) const {
+  void run_all(int64_t size, int threads) const {
     if (!range) return;
     constexpr int64_t block = 512;
-    parallel_runs(threads, ceil_div(whole.size(), block), [&](int, int64_t first, int64_t last) {
-      run(first * block, min_int64(last * block, whole.size()));
+    parallel_runs(threads, ceil_div(size, block), [&](int, int64_t first, int64_t last) {
+      run(first * block, min_int64(last * block, size));
     });
   }
-  // The largest f(first, last) over batches of rows, each updated just before.
+  // Returns the largest f(first, last) over batches of rows, each updated just before.
   template <class F>
   double visit_rows(int64_t first, int64_t last, int64_t width, int64_t multiple, F f) const {
-    // Long enough to amortise its unaligned ends, and short enough for the L2 cache.
+    // A batch is long enough to amortise its unaligned ends, and short enough for the L2 cache.
     const int64_t batch =
         range ? ceil_div(kUpdateBatch, width * multiple) * multiple : last - first;
     double largest = 0;
@@ -54,16 +54,6 @@ struct Update {
   }
 };
 
-// Converts `count` elements from `first`, and pads them with a vector of the first.
-LK_SINGLE_INSTANCE inline void copy_as_doubles(double* to, const void* data, Dtype dtype,
-                                               int64_t first, int64_t count) {
-  with_storage(dtype, [=](auto type) {
-    const auto* from = static_cast<const decltype(type)*>(data) + first;
-    for (int64_t i = 0; i < count; ++i) to[i] = load_value(from[i]);
-  });
-  std::fill_n(to + count, kLanes<double>, to[0]);
-}
-
 // Calls f(first, count, gains) with a diagonal layer's absolute gains, a vector at a time.
 template <class F>
 void visit_gains(const Layer& layer, F f) {
@@ -71,8 +61,11 @@ void visit_gains(const Layer& layer, F f) {
   for (int64_t first = 0; first < layer.rows; first += chunk) {
     const int64_t count = min_int64(chunk, layer.rows - first);
     double weights[chunk + kLanes<double>], variances[chunk + kLanes<double>];
-    copy_as_doubles(weights, layer.weight, layer.dtype, first, count);
-    copy_as_doubles(variances, layer.variances, layer.variance_dtype, first, count);
+    convert_elements(weights, layer.weight, layer.dtype, first, count);
+    convert_elements(variances, layer.variances, layer.variance_dtype, first, count);
+    // The last vector's padding has a gain that is among the layer's.
+    std::fill_n(weights + count, kLanes<double>, weights[0]);
+    std::fill_n(variances + count, kLanes<double>, variances[0]);
     for (int64_t i = 0; i < count; i += kLanes<double>) {
       const Doubles gains = compute_diagonal_gain(layer, load(weights + i), load(variances + i));
       f(first + i, min_int64(kLanes<double>, count - i), magnitude(gains));
@@ -94,24 +87,18 @@ double measure_rows(const Layer& layer, int threads, const Update& update) {
       });
     });
   }
-  update.run_all(layer, threads);
-  // A long row is summed as a matrix of its pieces, which threads can share.
-  constexpr int64_t piece = 1 << 12;
-  const int64_t pieces = width / piece, batches = ceil_div(pieces, kStreams) + 1;
-  std::vector<double> partials(rows * batches);
-  parallel_runs(threads, rows * batches, [&](int, int64_t first, int64_t last) {
+  update.run_all(layer.size(), threads);
+  // A long row is summed in pieces, which threads can share.
+  const int64_t pieces = ceil_div(width, longest);
+  std::vector<double> partials(rows * pieces);
+  parallel_runs(threads, rows * pieces, [&](int, int64_t first, int64_t last) {
     for (int64_t i = first; i < last; ++i) {
-      const int64_t at = min_int64(i % batches * kStreams, pieces);
-      Rows<T> part{weight + i / batches * width + at * piece, min_int64(kStreams, pieces - at),
-                   piece, piece, end};
-      if (at == pieces) part.width = width % piece, part.count = part.width != 0;
-      if (part.count == 0) continue;
-      double sums[kStreams];
-      find_largest_row(part, sums);
-      for (int r = 0; r < part.count; ++r) partials[i] += sums[r];
+      const int64_t column = i % pieces * longest;
+      partials[i] =
+          sum_run(weight + i / pieces * width + column, min_int64(longest, width - column));
     }
   });
-  return find_largest_row<double>({partials.data(), rows, batches, batches, &partials.back() + 1});
+  return find_largest_row<double>({partials.data(), rows, pieces, pieces, &partials.back() + 1});
 }
 
 // `sums` has a column sum for each tap of `count` channels, in the weight's order.
@@ -136,8 +123,8 @@ double find_largest_channel(const Layer& layer, const double* sums, int64_t coun
   return largest;
 }
 
-// A strip of whole channels at a time. `column_sums` is null, or gets those of a layer with one
-// tap.
+// Sums a strip of whole channels at a time. Unless it is null, `column_sums` gets the sums of a
+// layer with one tap.
 template <class T>
 double measure_strips(const Layer& layer, const T* weight, int64_t rows, int threads,
                       double* column_sums) {
@@ -202,7 +189,7 @@ double measure_layer(const Layer& layer, int threads, const Update& update, doub
       layer.rows >= 32) {
     return measure_bands<T>(layer, threads, update, column_sums);
   }
-  update.run_all(layer, threads);
+  update.run_all(layer.size(), threads);
   if (layer.sum == Sum::columns) {
     return measure_strips(layer, static_cast<const T*>(layer.weight), layer.rows, threads,
                           column_sums);

@@ -31,16 +31,16 @@ class ColumnProjector {
   // `threads` share each panel, if it is long.
   ColumnProjector(const Layer& layer, bool write, int threads)
       : layer_(layer),
-        table_(layer.pattern_table),
         end_(static_cast<const T*>(layer.weight) + layer.size()),
         write_(write),
         threads_(threads),
         panels_(count_strip_channels(layer) / lanes * layer.taps),
         totals_(layer.taps),
-        units_(kHalves * (layer.disjoint_patterns ? layer.patterns : 1)),
+        units_(kHalves * layer.count_units()),
         unit_of_tap_(layer.taps) {
     for (int i = 0; layer.disjoint_patterns && i < layer.patterns * layer.pattern_length; ++i) {
-      if (table_[i].count != 0) unit_of_tap_[table_[i].tap] = i / layer.pattern_length;
+      const TapCount use = layer.pattern_table[i];
+      if (use.count != 0) unit_of_tap_[use.tap] = i / layer.pattern_length;
     }
     // The odd pitch keeps the panels in different cache sets while they are packed.
     const int64_t bytes = int64_t(panels_.size()) * (layer.rows | 1) * kVectorBytes;
@@ -79,7 +79,7 @@ class ColumnProjector {
     Threshold<V> threshold;
     V factor;
     int64_t offset;
-    int count;  // Of the lanes that are columns of this strip.
+    int count;  // The number of lanes that are columns of this strip.
     S* packed;
   };
   // Half a bundle's lines that share a threshold: one pattern of each channel, or all of them.
@@ -99,34 +99,32 @@ class ColumnProjector {
     const int64_t pitch = layer_.width();
     const int64_t ahead =
         pitch * std::clamp<int64_t>(4096 / (strip.size() * kVectorBytes), block, 16);
-    parallel_runs(layer_.rows > kPiece ? threads_ : 1, layer_.rows,
-                  [=, weight = weight_, end = end_](int, int64_t first, int64_t last) {
-                    for (; first < last; first += block) {
-                      for (const Panel& shared : strip) {
-                        const Panel panel = shared;  // A copy cannot alias the stores.
-                        T* const at = weight + first * pitch + panel.offset;
-                        if (panel.count == lanes && first + block <= last) {
-                          // All loads come first: one would wait for a store that is a multiple of
-                          // 4 KiB away.
-                          V values[block];
-                          LK_UNROLL
-                          for (int row = 0; row < block; ++row) {
-                            __builtin_prefetch(at + row * pitch + ahead + lanes - 1);
-                            values[row] = load(at + row * pitch);
-                          }
-                          LK_UNROLL
-                          for (int row = 0; row < block; ++row)
-                            f(panel, first + row, values[row], at + row * pitch, lanes);
-                        } else if (panel.count != 0) {
-                          const Tail<T> tail(panel.count, end);
-                          for (int row = 0; row < min_int64(block, last - first); ++row) {
-                            f(panel, first + row, tail(at + row * pitch), at + row * pitch,
-                              panel.count);
-                          }
-                        }
-                      }
-                    }
-                  });
+    const auto visit_rows = [=, weight = weight_, end = end_](int, int64_t first, int64_t last) {
+      for (; first < last; first += block) {
+        for (const Panel& shared : strip) {
+          const Panel panel = shared;  // A copy cannot alias the stores.
+          T* const at = weight + first * pitch + panel.offset;
+          if (panel.count == lanes && first + block <= last) {
+            // All loads come first: one would wait for a store that is a multiple of 4 KiB away.
+            V values[block];
+            LK_UNROLL
+            for (int row = 0; row < block; ++row) {
+              __builtin_prefetch(at + row * pitch + ahead + lanes - 1);
+              values[row] = load(at + row * pitch);
+            }
+            LK_UNROLL
+            for (int row = 0; row < block; ++row)
+              f(panel, first + row, values[row], at + row * pitch, lanes);
+          } else if (panel.count != 0) {
+            const Tail<T> tail(panel.count, end);
+            for (int row = 0; row < min_int64(block, last - first); ++row) {
+              f(panel, first + row, tail(at + row * pitch), at + row * pitch, panel.count);
+            }
+          }
+        }
+      }
+    };
+    parallel_runs(layer_.rows > kPiece ? threads_ : 1, layer_.rows, visit_rows);
   }
 
   void pack_strip(std::span<Panel> strip) const {
@@ -157,20 +155,6 @@ class ColumnProjector {
     return sum_vectors<S>(at, 0, layer_.rows, pass, panel.threshold, threads_);
   }
 
-  // Calls f(panel, lane, tap, channel) for each column of a bundle.
-  template <class F>
-  LK_INLINE void visit_columns(F f) const {
-    for (int channel = 0, column = 0; channel < lanes; ++channel) {
-      for (int tap = 0; tap < layer_.taps; ++tap, ++column) {
-        if (layer_.channels_last) {
-          f(tap, channel, tap, channel);
-        } else {
-          f(column / lanes, column % lanes, tap, channel);
-        }
-      }
-    }
-  }
-
   // Leaves the totals of each tap in `totals_`, with a lane for each channel.
   LK_INLINE void sum_bundle(const Panel* panels, Pass pass) {
     const bool transposes = layer_.taps > 1 && !layer_.channels_last;
@@ -196,7 +180,7 @@ class ColumnProjector {
     for (int pattern = 0; pattern < layer_.patterns; ++pattern) {
       Doubles sums[kHalves] = {}, counts[kHalves] = {};
       for (int i = 0; i < layer_.pattern_length; ++i) {
-        const TapCount use = table_ ? table_[pattern * layer_.pattern_length + i] : TapCount{i, 1};
+        const TapCount use = layer_.get_tap(pattern, i);
         const ColumnTotals& totals = totals_[use.tap];
         Totals<S>::for_each_half(load(totals.counts), [&](int half, Doubles part) {
           sums[half] += load(totals.sums + half * kLanes<double>) * double(use.count);
@@ -218,10 +202,14 @@ class ColumnProjector {
   // Calls set(panel, lane, value) with each column's unit's `field`.
   template <class Set>
   LK_INLINE void scatter_units(Panel* panels, Doubles Unit::* field, Set set) const {
-    visit_columns([&](int panel, int lane, int tap, int channel) {
-      const Unit& unit = units_[kHalves * unit_of_tap_[tap] + channel / kLanes<double>];
-      set(panels[panel], lane, (unit.*field)[channel % kLanes<double>]);
-    });
+    for (int channel = 0, column = 0; channel < lanes; ++channel) {
+      for (int tap = 0; tap < layer_.taps; ++tap, ++column) {
+        const Unit& unit = units_[kHalves * unit_of_tap_[tap] + channel / kLanes<double>];
+        const double value = (unit.*field)[channel % kLanes<double>];
+        layer_.channels_last ? set(panels[tap], channel, value)
+                             : set(panels[column / lanes], column % lanes, value);
+      }
+    }
   }
 
   // Sets the thresholds and factors of a bundle's panels. Returns whether they change any element.
@@ -230,10 +218,7 @@ class ColumnProjector {
     for (Unit& unit : units_) unit.threshold = Doubles{};
     bool has_low = false;
     for (bool is_first = true;; is_first = false) {
-      sum_bundle(panels, layer_.squares ? Pass::squares
-                         : is_first     ? Pass::magnitudes
-                         : has_low      ? Pass::high_and_low
-                                        : Pass::high);
+      sum_bundle(panels, select_pass(layer_.squares, !is_first, has_low));
       update_units();
       unsigned active = 0;
       for (Unit& unit : units_) {
@@ -262,9 +247,8 @@ class ColumnProjector {
   }
 
   const Layer layer_;
-  const TapCount* table_;
   const T* end_;
-  T* weight_ = nullptr;  // Of the current group.
+  T* weight_ = nullptr;  // The current group's weight.
   bool write_;
   bool has_low_ = false;  // Whether a threshold in the current strip has a low part.
   int threads_;

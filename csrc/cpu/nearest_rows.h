@@ -31,7 +31,7 @@ class RowProjector {
         threads_(threads),
         row_norms_(row_norms) {}
 
-  // Rows that are searched together. They stay in the L1 cache, unless one row exceeds it.
+  // Returns how many rows are searched together. They fit the L1 cache, unless one row exceeds it.
   int64_t get_batch() const { return batch_; }
 
   // Returns the largest norm from before.
@@ -51,10 +51,7 @@ class RowProjector {
 
   LK_INLINE void sum_row(const T* row, double threshold, Doubles& sum, Doubles& count) const {
     const Threshold<V> split = broadcast(threshold);
-    const Pass pass = squares_            ? Pass::squares
-                      : threshold == 0    ? Pass::magnitudes
-                      : split.low[0] == 0 ? Pass::high
-                                          : Pass::high_and_low;
+    const Pass pass = select_pass(squares_, threshold != 0, split.low[0] != 0);
     const int64_t whole = width_ / lanes;
     const Contiguous<T> at{row};
     const auto prefetch_at = [=](int64_t i) {
@@ -96,7 +93,7 @@ class RowProjector {
       split.low[0] == 0 ? run(false) : run(true);
     };
     if (whole > kPiece) {
-      // From a copy, so that a short row's operands stay in registers.
+      // The threads get a copy, so that a short row's operands stay in registers.
       parallel_runs(threads_, whole, decltype(shrink_vectors){shrink_vectors});
     } else {
       shrink_vectors(0, 0, whole);

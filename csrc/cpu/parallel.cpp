@@ -1,54 +1,34 @@
 #include "parallel.h"
 
+#include <atomic>
 #include <exception>
 #include <vector>
 
 #include "../common/lanes.h"
 
 namespace lipkern::LK_ISA {
-namespace {
-
-// An exception that left a parallel region, such as a failed allocation, would end the process.
-class FirstError {
- public:
-  template <class F>
-  void guard(F&& f) {
-    try {
-      f();
-    } catch (...) {
-#pragma omp critical
-      error_ = std::current_exception();
-    }
-  }
-  void rethrow() const {
-    if (error_) std::rethrow_exception(error_);
-  }
-
- private:
-  std::exception_ptr error_;
-};
-
-}  // namespace
-
-void parallel_tasks(int threads, int64_t count, FunctionRef<void(int64_t)> f) {
-  if (threads == 1 || count <= 1) {
-    for (int64_t i = 0; i < count; ++i) f(i);
-    return;
-  }
-  FirstError error;
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (int64_t i = 0; i < count; ++i) error.guard([&] { f(i); });
-  error.rethrow();
-}
 
 void parallel_runs(int threads, int64_t count, FunctionRef<void(int, int64_t, int64_t)> f) {
   if (threads == 1 || count <= 1) return f(0, 0, count);
-  FirstError error;
+  // An exception that left the parallel region, such as a failed allocation, would end the process.
+  std::exception_ptr error;
 #pragma omp parallel for schedule(static) num_threads(threads)
   for (int t = 0; t < threads; ++t) {
-    error.guard([&] { f(t, count * t / threads, count * (t + 1) / threads); });
+    try {
+      f(t, count * t / threads, count * (t + 1) / threads);
+    } catch (...) {
+#pragma omp critical
+      error = std::current_exception();
+    }
   }
-  error.rethrow();
+  if (error) std::rethrow_exception(error);
+}
+
+void parallel_tasks(int threads, int64_t count, FunctionRef<void(int64_t)> f) {
+  std::atomic<int64_t> next = 0;
+  parallel_runs(threads, count, [&](int, int64_t, int64_t) {
+    for (int64_t i; (i = next++) < count;) f(i);
+  });
 }
 
 double find_largest(int threads, int64_t count, FunctionRef<double(int64_t, int64_t)> f) {

@@ -35,7 +35,7 @@ void parallel_tasks(int threads, int64_t count, FunctionRef<void(int64_t task)> 
 void parallel_runs(int threads, int64_t count,
                    FunctionRef<void(int thread, int64_t begin, int64_t end)> f);
 
-// The largest f(begin, end) over each thread's run of [0, count), or NaN if any is.
+// Returns the largest f(begin, end) over each thread's run of [0, count), or NaN if any is.
 double find_largest(int threads, int64_t count, FunctionRef<double(int64_t begin, int64_t end)> f);
 
 }  // namespace lipkern::LK_ISA

@@ -1,8 +1,8 @@
 // Z = (X W^T) W for a block of pixels, straight from the weight as it is stored.
 //
 // Both products run their vectors along W's rows, so one pair of register tiles serves a thousand
-// pixels or, for a dense layer, one. W goes through in bands of rows, and each band is still in
-// cache for the second product.
+// pixels or one. W goes through in bands of rows, and each band is still in cache for the second
+// product.
 #pragma once
 
 #include <algorithm>
@@ -13,15 +13,18 @@ namespace lipkern::LK_ISA {
 
 // The maximum numbers of pixels in a block and of rows in a band.
 constexpr int kMaxPixels = 32;
-constexpr int kMaxBand = 48;
+inline constexpr int kMaxBand = 48;
 
 template <class T>
 struct Matrix {
   const T* data;
-  int64_t rows, width;
+  int64_t rows, width, stride = width;
 
   Matrix get_band(int64_t first_row, int64_t max_rows) const {
-    return {data + first_row * width, min_int64(max_rows, rows - first_row), width};
+    return {data + first_row * stride, min_int64(max_rows, rows - first_row), width, stride};
+  }
+  Matrix get_strip(int64_t first_column, int64_t max_width) const {
+    return {data + first_column, rows, min_int64(max_width, width - first_column), stride};
   }
 };
 
@@ -33,7 +36,7 @@ int64_t get_pitch(int64_t width) {
   return (ceil_div(width, line) | 1) * line;
 }
 
-// Short runs, for which a call to memcpy or a compiler's unrolled loop costs more than the work.
+// This is for short runs, for which a call to memcpy or a compiler's loop costs more than the work.
 template <class S, class F>
 LK_INLINE void combine(S* to, const S* from, int64_t count, F f) {
   int64_t i = 0;
@@ -55,23 +58,23 @@ LK_INLINE void copy(S* to, const S* from, int64_t count) {
 
 // Prefetches the next band of weights, `step` bytes for each iteration over the current band.
 struct Prefetcher {
-  uintptr_t address, step;
+  uintptr_t address = uintptr_t(&kMaxBand), step = 0;  // The default repeats one cached address.
 
   LK_INLINE void advance() {
     __builtin_prefetch(reinterpret_cast<const void*>(address += step), 0, 2);
   }
 };
 
-// y[row][pixel] (+)= x[pixel][...] . w[row][...], over `count` elements.
+// Computes y[row][pixel] (+)= x[pixel][...] . w[row][...], over `count` elements.
 template <int pixels, int rows, class T, class S>
-LK_INLINE void dot_tile(const T* w, int64_t width, const S* x, int64_t pitch, int64_t count, S* y,
+LK_INLINE void dot_tile(const T* w, int64_t stride, const S* x, int64_t pitch, int64_t count, S* y,
                         bool first, Prefetcher& prefetcher) {
   Vector<S> sums[pixels][rows] = {};
   for (int64_t k = 0; k < count; k += kLanes<S>) {
     prefetcher.advance();
     Vector<S> weights[rows];
     LK_UNROLL
-    for (int r = 0; r < rows; ++r) weights[r] = load(w + r * width + k);
+    for (int r = 0; r < rows; ++r) weights[r] = load(w + r * stride + k);
     LK_UNROLL
     for (int p = 0; p < pixels; ++p) {
       const Vector<S> values = pin_to_register(load(x + p * pitch + k));
@@ -92,10 +95,10 @@ LK_INLINE void dot_tile(const T* w, int64_t width, const S* x, int64_t pitch, in
   }
 }
 
-// z[pixel][...] (+)= sum over rows of y[row][pixel] * w[row][...], for `vectors` vectors.
+// Computes z[pixel][...] (+)= sum over rows of y[row][pixel] * w[row][...], for `vectors` vectors.
 template <int pixels, int vectors, class T, class S>
-LK_INLINE void accumulate_tile(const T* w, int64_t width, int rows, const S* y, S* z, int64_t pitch,
-                               bool first, Prefetcher& prefetcher) {
+LK_INLINE void accumulate_tile(const T* w, int64_t stride, int rows, const S* y, S* z,
+                               int64_t pitch, bool first, Prefetcher& prefetcher) {
   Vector<S> sums[pixels][vectors];
   LK_UNROLL
   for (int p = 0; p < pixels; ++p) {
@@ -108,7 +111,7 @@ LK_INLINE void accumulate_tile(const T* w, int64_t width, int rows, const S* y, 
     prefetcher.advance();
     Vector<S> weights[vectors];
     LK_UNROLL
-    for (int v = 0; v < vectors; ++v) weights[v] = load(w + r * width + v * kLanes<S>);
+    for (int v = 0; v < vectors; ++v) weights[v] = load(w + r * stride + v * kLanes<S>);
     LK_UNROLL
     for (int p = 0; p < pixels; ++p) {
       LK_UNROLL
@@ -127,40 +130,36 @@ LK_INLINE void accumulate_tile(const T* w, int64_t width, int rows, const S* y, 
 template <int pixels>
 constexpr int kTileSide = pixels == 1 ? 6 : 3;
 
-template <int pixels, class T, class S>
-LK_SINGLE_INSTANCE void dot_band(const T* w, int64_t width, int rows, const S* x, int64_t pitch,
-                                 int64_t count, S* y, bool first, Prefetcher& caller_prefetcher) {
-  Prefetcher prefetcher = caller_prefetcher;
+// Calls f<side>(first) for the tiles that cover [0, count), the largest first.
+template <int pixels, class F>
+LK_INLINE void for_each_tile(int64_t count, F f) {
   constexpr int side = kTileSide<pixels>;
-  int r = 0;
-  for (; r + side <= rows; r += side) {
-    dot_tile<pixels, side>(w + r * width, width, x, pitch, count, y + r * kMaxPixels, first,
-                           prefetcher);
-  }
-  for (; r + 2 <= rows; r += 2)
-    dot_tile<pixels, 2>(w + r * width, width, x, pitch, count, y + r * kMaxPixels, first,
-                        prefetcher);
-  if (r < rows)
-    dot_tile<pixels, 1>(w + r * width, width, x, pitch, count, y + r * kMaxPixels, first,
-                        prefetcher);
-  caller_prefetcher = prefetcher;
+  int64_t first = 0;
+  for (; first + side <= count; first += side) f.template operator()<side>(first);
+  for (; first + 2 <= count; first += 2) f.template operator()<2>(first);
+  if (first < count) f.template operator()<1>(first);
 }
 
 template <int pixels, class T, class S>
-LK_SINGLE_INSTANCE void accumulate_band(const T* w, int64_t width, int rows, const S* y, S* z,
-                                        int64_t pitch, int64_t count, bool first,
-                                        Prefetcher& caller_prefetcher) {
-  Prefetcher prefetcher = caller_prefetcher;
-  constexpr int side = kTileSide<pixels>, lanes = kLanes<S>;
-  int64_t k = 0;
-  for (; k + side * lanes <= count; k += side * lanes) {
-    accumulate_tile<pixels, side>(w + k, width, rows, y, z + k, pitch, first, prefetcher);
-  }
-  for (; k + 2 * lanes <= count; k += 2 * lanes) {
-    accumulate_tile<pixels, 2>(w + k, width, rows, y, z + k, pitch, first, prefetcher);
-  }
-  if (k < count) accumulate_tile<pixels, 1>(w + k, width, rows, y, z + k, pitch, first, prefetcher);
-  caller_prefetcher = prefetcher;
+LK_SINGLE_INSTANCE Prefetcher dot_band(const T* w, int64_t stride, int rows, const S* x,
+                                       int64_t pitch, int64_t count, S* y, bool first,
+                                       Prefetcher prefetcher) {
+  for_each_tile<pixels>(rows, [&]<int side>(int64_t r) __attribute__((always_inline)) {
+    dot_tile<pixels, side>(w + r * stride, stride, x, pitch, count, y + r * kMaxPixels, first,
+                           prefetcher);
+  });
+  return prefetcher;
+}
+
+template <int pixels, class T, class S>
+LK_SINGLE_INSTANCE Prefetcher accumulate_band(const T* w, int64_t stride, int rows, const S* y,
+                                              S* z, int64_t pitch, int64_t count, bool first,
+                                              Prefetcher prefetcher) {
+  for_each_tile<pixels>(count / kLanes<S>, [&]<int side>(int64_t v) __attribute__((always_inline)) {
+    const int64_t k = v * kLanes<S>;
+    accumulate_tile<pixels, side>(w + k, stride, rows, y, z + k, pitch, first, prefetcher);
+  });
+  return prefetcher;
 }
 
 // Calls f(tile size, first pixel, first element, elements) for slabs of whole vectors.
@@ -181,64 +180,48 @@ Prefetcher make_prefetcher(const Matrix<S>& band, int pixels) {
           uintptr_t(kVectorBytes * kTileSide<4> / ceil_div(pixels, 4))};
 }
 
-// Y = X W^T for a band of W, over the whole vectors of its rows.
+// Computes Y = X W^T for a band of W.
 template <class T, class S>
-LK_INLINE void dot_rows(const Matrix<T>& w, const S* x, int64_t pitch, int pixels, S* y,
-                        Prefetcher& prefetcher) {
+LK_SINGLE_INSTANCE void dot_rows(const Matrix<T>& w, const S* x, int64_t pitch, int pixels, S* y,
+                                 Prefetcher prefetcher = {}) {
   const int64_t vectorized_width = w.width - w.width % kLanes<S>;
   if (vectorized_width == 0) std::fill_n(y, w.rows * kMaxPixels, S{0});
   // Four pixels of a slab fit the L1 cache.
-  for_each_slab(pixels, vectorized_width, pixels == 1 ? vectorized_width : 1152,
-                [&](auto tile, int p, int64_t k, int64_t count) {
-                  dot_band<tile()>(w.data + k, w.width, int(w.rows), x + p * pitch + k, pitch,
-                                   count, y + p, k == 0, prefetcher);
-                });
-}
-
-// Z (+)= Y W, likewise.
-template <class T, class S>
-LK_INLINE void accumulate_rows(const Matrix<T>& w, const S* y, S* z, int64_t pitch, int pixels,
-                               bool first, Prefetcher& prefetcher) {
-  const int64_t vectorized_width = w.width - w.width % kLanes<S>;
-  for_each_slab(pixels, vectorized_width, pixels <= 4 ? vectorized_width : 144,
-                [&](auto tile, int p, int64_t k, int64_t count) {
-                  accumulate_band<tile()>(w.data + k, w.width, int(w.rows), y + p,
-                                          z + p * pitch + k, pitch, count, first, prefetcher);
-                });
-}
-
-// Y = X W^T, for a band of W with rows of any length.
-template <class T, class S>
-LK_SINGLE_INSTANCE void dot_whole_rows(const Matrix<T>& w, const S* x, int64_t pitch, int pixels,
-                                       S* y) {
-  Prefetcher prefetcher{uintptr_t(y), 0};  // Prefetching gives no speedup here.
-  dot_rows(w, x, pitch, pixels, y, prefetcher);
-  for (int64_t k = w.width - w.width % kLanes<S>; k < w.width; ++k) {
+  const int64_t slab = pixels == 1 ? vectorized_width : 1152;
+  for_each_slab(pixels, vectorized_width, slab, [&](auto tile, int p, int64_t k, int64_t count) {
+    prefetcher = dot_band<tile()>(w.data + k, w.stride, int(w.rows), x + p * pitch + k, pitch,
+                                  count, y + p, k == 0, prefetcher);
+  });
+  for (int64_t k = vectorized_width; k < w.width; ++k) {
     for (int64_t r = 0; r < w.rows; ++r) {
-      const S weight = load_value(w.data[r * w.width + k]);
+      const S weight = load_value(w.data[r * w.stride + k]);
       for (int p = 0; p < pixels; ++p) y[r * kMaxPixels + p] += x[p * pitch + k] * weight;
     }
   }
 }
 
-// Z (+)= Y W, likewise.
+// Computes Z = Y W for a band of W if `first`, and otherwise Z += Y W.
 template <class T, class S>
-LK_SINGLE_INSTANCE void accumulate_whole_rows(const Matrix<T>& w, const S* y, S* z, int64_t pitch,
-                                              int pixels, bool first) {
-  Prefetcher prefetcher{uintptr_t(y), 0};
-  accumulate_rows(w, y, z, pitch, pixels, first, prefetcher);
-  for (int64_t k = w.width - w.width % kLanes<S>; k < w.width; ++k) {
+LK_SINGLE_INSTANCE void accumulate_rows(const Matrix<T>& w, const S* y, S* z, int64_t pitch,
+                                        int pixels, bool first, Prefetcher prefetcher = {}) {
+  const int64_t vectorized_width = w.width - w.width % kLanes<S>;
+  const int64_t slab = pixels <= 4 ? vectorized_width : 144;
+  for_each_slab(pixels, vectorized_width, slab, [&](auto tile, int p, int64_t k, int64_t count) {
+    prefetcher = accumulate_band<tile()>(w.data + k, w.stride, int(w.rows), y + p,
+                                         z + p * pitch + k, pitch, count, first, prefetcher);
+  });
+  for (int64_t k = vectorized_width; k < w.width; ++k) {
     for (int p = 0; p < pixels; ++p) {
       S sum = first ? 0 : z[p * pitch + k];
       for (int64_t r = 0; r < w.rows; ++r) {
-        sum += y[r * kMaxPixels + p] * load_value(w.data[r * w.width + k]);
+        sum += y[r * kMaxPixels + p] * load_value(w.data[r * w.stride + k]);
       }
       z[p * pitch + k] = sum;
     }
   }
 }
 
-// Z (+)= C W, where each of the `count` rows of C has kMaxPixels elements, and Z the pitch of W.
+// Computes Z (+)= C W. C has `count` rows of kMaxPixels elements, and Z has the width of W.
 template <class S>
 LK_SINGLE_INSTANCE void combine_rows(const S* coefficients, int count, const Matrix<S>& w, S* z,
                                      bool first = true) {
@@ -248,7 +231,7 @@ LK_SINGLE_INSTANCE void combine_rows(const S* coefficients, int count, const Mat
       transposed[r * kMaxPixels + p] = coefficients[p * kMaxPixels + r];
     }
   }
-  accumulate_whole_rows(w, transposed, z, w.width, count, first);
+  accumulate_rows(w, transposed, z, w.width, count, first);
 }
 
 // Multiplies `rows` rows of Y, which may overflow if both factors are applied at once.
@@ -260,21 +243,20 @@ LK_SINGLE_INSTANCE void multiply_images(S* y, int64_t rows, int pixels, S factor
   }
 }
 
-// Z = (X W^T) W * unscale^2, for at most kMaxPixels pixels and at least one row.
+// Computes Z = (X W^T) W * unscale^2, for at most kMaxPixels pixels and at least one row.
 template <class T, class S = Compute<T>>
 LK_SINGLE_INSTANCE void apply_gram_block(const Matrix<T>& matrix, const S* x, S* z, int64_t pitch,
                                          int pixels, S unscale) {
-  const int64_t width = matrix.width;
   // Few pixels leave the weights' bandwidth as the limit, so the band must stay in the L2 cache.
   // Many pixels need a band of more rows, to load and store Z less often.
-  const int band = pixels > 4 || width <= 512 ? kMaxBand : pixels > 1 ? 12 : 6;
+  const int band = pixels > 4 || matrix.width <= 512 ? kMaxBand : pixels > 1 ? 12 : 6;
   S y[kMaxPixels * kMaxBand];
 
   for (int64_t first_row = 0; first_row < matrix.rows; first_row += band) {
     const Matrix<T> rows = matrix.get_band(first_row, band);
-    dot_whole_rows(rows, x, pitch, pixels, y);
+    dot_rows(rows, x, pitch, pixels, y);
     if (unscale != 1) multiply_images(y, rows.rows, pixels, unscale, unscale);
-    accumulate_whole_rows(rows, y, z, pitch, pixels, first_row == 0);
+    accumulate_rows(rows, y, z, pitch, pixels, first_row == 0);
   }
 }
 

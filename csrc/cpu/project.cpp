@@ -14,7 +14,7 @@ void scale_weight(T* weight, int64_t size, Compute<T> factor, int threads) {
   parallel_runs(threads, size / lanes, [=](int, int64_t begin, int64_t end) {
     const Compute<T> by = factor;
     const auto multiply = [=](T* at) { store(at, load(at) * by); };
-    // Backwards along the streams that were summed, whose ends are most likely to be in cache.
+    // This runs backwards along the streams that were summed, whose ends are likely in cache.
     T* const first = weight + begin * lanes;
     const int64_t stream_length = (end - begin) / kStreams * lanes;
     for (int64_t i = begin * lanes + kStreams * stream_length; i < end * lanes; i += lanes) {
@@ -54,7 +54,7 @@ double search_lines(const Layer& layer, bool write, int threads, const Update& u
   const int64_t count = strips * layer.groups;
   const int64_t vectors = by_rows ? layer.width() / kLanes<Compute<T>> : layer.rows;
   const int inner = vectors > kPiece && count < 2 * threads ? threads : 1;
-  if (!by_rows || inner > 1) update.run_all(layer, threads);
+  if (!by_rows || inner > 1) update.run_all(layer.size(), threads);
   return find_largest(threads / inner, count, [&](int64_t first, int64_t last) {
     if (by_rows) {
       const RowProjector<T> projector(layer, write, inner, line_norms);
@@ -68,8 +68,8 @@ double search_lines(const Layer& layer, bool write, int threads, const Update& u
       const int64_t channel = i % strips * strip,
                     width = min_int64(strip, layer.channels - channel);
       if (line_norms) {
-        const double* const own = line_norms + i / strips * layer.channels + channel;
-        if (!needs_line_search(layer, *std::max_element(own, own + width))) continue;
+        const double* const norms = line_norms + i / strips * layer.channels + channel;
+        if (!needs_line_search(layer, *std::max_element(norms, norms + width))) continue;
       }
       largest = max_propagate_nan(largest, projector.project(i / strips, channel, width));
     }
@@ -82,7 +82,8 @@ double project_layer(const Layer& layer, const Projection& projection, int threa
                      const Update& update) {
   if (layer.size() == 0 && projection.measure) return 0;
   const Method method = projection.skip.get() == 0 ? projection.method : Method::none;
-  // Without a pass over the whole weight first, a row is projected while it is in the L1 cache.
+  // A step projects a row while it is in the L1 cache. Any other projection measures the whole
+  // weight first, so that it leaves a weight with a non-finite element unchanged.
   if (update && method == Method::nearest && layer.sum == Sum::rows) {
     return search_lines<T>(layer, true, threads, update);
   }
@@ -116,15 +117,15 @@ double project_layer(const Layer& layer, const Projection& projection, int threa
 
 void project_layers(int threads, const std::vector<Layer>& layers, const Projection& projection,
                     const UpdateRange& update) {
-  const auto run_layer = [&](size_t i, int own_threads) {
+  const auto run_layer = [&](size_t i, int layer_threads) {
     const Layer& layer = layers[i];
     const double norm = with_storage(layer.dtype, [&](auto type) {
-      return project_layer<decltype(type)>(layer, projection, own_threads,
+      return project_layer<decltype(type)>(layer, projection, layer_threads,
                                            {update ? &update : nullptr, i});
     });
     record_norm(projection, layer, norm);
   };
-  // Work per element, relative to measuring it.
+  // This is the work per element, relative to measuring it.
   const int64_t work = update ? 4 : projection.method == Method::nearest ? 2 : 1;
   int64_t total = 0;
   for (const Layer& layer : layers) total += layer.size();
@@ -140,9 +141,9 @@ void project_layers(int threads, const std::vector<Layer>& layers, const Project
     if (threads == 1 || layers[i].size() > shared_above) {
       run_layer(i, threads);
     } else {
-      const int64_t own = layers[i].size() + 1024 / work;  // With a layer's fixed cost.
-      unshared.emplace_back(cost + own / 2, i);
-      cost += own;
+      const int64_t layer_cost = layers[i].size() + 1024 / work;  // A layer has a fixed cost too.
+      unshared.emplace_back(cost + layer_cost / 2, i);
+      cost += layer_cost;
     }
   }
   // Each thread gets the same layers at every call, and mostly finds them in its cache.

@@ -65,7 +65,7 @@ LK_INLINE V shuffle(V a, V b) {
   return shuffle<Pick>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
-// The low or the high halves of two vectors' 64-bit lanes: in each 16 bytes, a's two and then b's.
+// Picks the low or high halves of 64-bit lanes: in each 16 bytes, a's two and then b's.
 template <int lanes, int high>
 struct Halves {
   static constexpr int at(int i) { return i / 4 * 4 + i % 2 * 2 + high + i % 4 / 2 * lanes; }
@@ -102,11 +102,11 @@ struct Lanes<V, std::enable_if_t<!std::is_arithmetic_v<V> && !std::is_class_v<V>
 #endif
   }
 
-  // For floats, an estimate and one Newton step, good to 3e-7: the divider is Adam's bottleneck.
+  // Floats take an estimate and one Newton step, good to 3e-7: the divider is Adam's bottleneck.
   static LK_INLINE V rsqrt(V v) {
 #ifdef LK_X86
     if constexpr (sizeof(Element) == 4) {
-      const V finite = LK_X86(min_ps)(V{} + 1e38f, v);
+      const V finite = minimum(V{} + 1e38f, v);
 #ifdef __AVX512F__
       const V estimate = _mm512_rsqrt14_ps(finite);
 #else
@@ -132,10 +132,8 @@ struct Lanes<V, std::enable_if_t<!std::is_arithmetic_v<V> && !std::is_class_v<V>
     return a < b ? a : b;
   }
 
-  static LK_INLINE V mask_where_zero(V v, V test) { return test == 0 ? V{} : v; }
-
   // Even and odd lanes are multiplied apart, and one shuffle joins them: of every four lanes, the
-  // middle two change places.
+  // middle two are swapped.
   static LK_INLINE void multiply_wide(V v, uint32_t factor, V& high, V& low) {
     using Wide = Vector<uint64_t>;
     const auto product = [=](Wide x) {
@@ -170,7 +168,7 @@ LK_INLINE void store_raw(void* to, V v) {
   static_cast<Unaligned<V>*>(to)->value = v;
 }
 
-// One vector of the type that T is computed in.
+// Loads one vector of the type that T is computed in.
 template <class T>
 LK_INLINE Vector<Compute<T>> load(const T* from) {
   if constexpr (is_16_bit<T>) {
@@ -188,7 +186,7 @@ LK_INLINE Vector<Compute<T>> load(const T* from) {
   }
 }
 
-// The low half of each lane; the high halves must be zero.
+// Stores the low half of each lane. The high halves must be zero.
 LK_INLINE void store_halves(void* to, Vector<uint32_t> wide) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   store_raw(to, _mm_packus_epi32(_mm256_castsi256_si128(__m256i(wide)),
@@ -207,7 +205,7 @@ LK_INLINE void store(T* to, Vector<Compute<T>> v, Vector<uint32_t> dither) {
     using V = Vector<float>;
     const auto bits = bits_as<uint32_t>(v);
     const V power =
-        LK_X86(min_ps)(LK_X86(max_ps)(V(bits & 0x7f800000u), V{} + 0x1p-14f), V{} + 0x1p15f);
+        Lanes<V>::minimum(maximum(V(bits & 0x7f800000u), V{} + 0x1p-14f), V{} + 0x1p15f);
     const V share = convert<float>(bits_as<int32_t>(dither >> 3)) * 0x1p-23f;
     const V moved = v + V(bits_as<uint32_t>(power) | (bits & 0x80000000u)) * share;
     // That alone would never reach infinity. This does from 65536 on.
@@ -235,6 +233,16 @@ LK_INLINE void store(T* to, Vector<Compute<T>> v) {
   }
 }
 
+// Converts `count` elements of an array of `dtype`, from index `first`.
+template <class S>
+LK_SINGLE_INSTANCE void convert_elements(S* to, const void* data, Dtype dtype, int64_t first,
+                                         int64_t count) {
+  with_storage(dtype, [=](auto type) {
+    const auto* from = static_cast<const decltype(type)*>(data) + first;
+    for (int64_t i = 0; i < count; ++i) to[i] = S(load_value(from[i]));
+  });
+}
+
 // Stops the compiler from loading a value anew at each use, or from rewriting the loop around it.
 template <class V>
 LK_INLINE V pin_to_register(V v) {
@@ -244,7 +252,7 @@ LK_INLINE V pin_to_register(V v) {
   return v;
 }
 
-// 0, 1, 2, ...
+// Returns the vector 0, 1, 2, ...
 template <class T>
 LK_INLINE Vector<T> iota() {
   Vector<T> v{};
@@ -265,7 +273,7 @@ LK_INLINE auto extract_half(V v) {
   return load_raw<Half>(reinterpret_cast<const char*>(&v) + half * sizeof(Half));
 }
 
-// The lower or upper half of a float vector, in double precision.
+// Converts the lower or upper half of a float vector to double precision.
 template <int half>
 LK_INLINE Vector<double> to_doubles(Vector<float> v) {
 #ifdef __AVX2__
@@ -284,7 +292,7 @@ LK_INLINE auto add_lanes(V v) {
   }
 }
 
-// Within each run of four lanes: `width` lanes of a, then of b, from its lower or upper half.
+// Picks `width` lanes of a, then of b, from the lower or upper half of each run of four lanes.
 template <int lanes, int width, int upper>
 struct Interleave {
   static constexpr int at(int i) {
@@ -292,7 +300,7 @@ struct Interleave {
   }
 };
 
-// The lane sums of four vectors, in a third of the instructions that four separate sums take.
+// Returns the lane sums of four vectors, in a third of the instructions of four separate sums.
 template <class V>
 LK_INLINE auto add_lanes(V a, V b, V c, V d) {
   constexpr int n = Lanes<V>::count;

@@ -40,7 +40,7 @@ struct Square {
     return product;
   }
 
-  // The largest absolute row sum, which bounds the eigenvalues.
+  // Returns the largest absolute row sum, which bounds the eigenvalues.
   double compute_bound() const {
     double bound = 0;
     for (int row = 0; row < size; ++row) {
@@ -52,7 +52,7 @@ struct Square {
   }
 };
 
-// The inverse of the Cholesky factor, by Gaussian elimination.
+// Returns the inverse of the Cholesky factor, by Gaussian elimination.
 template <class S>
 LK_SINGLE_INSTANCE Square<S> invert_cholesky_factor(const Square<S>& matrix, double ridge) {
   Square<S> gram = matrix;
@@ -88,7 +88,7 @@ void iterate_newton_schulz(double lower, double error, F step) {
   }
 }
 
-// I - max(G, I)^(-1/2) for G = gram / cap^2, where max(G, I) = I + (E + sign(E) E) / 2 for
+// Returns I - max(G, I)^(-1/2) for G = gram / cap^2, where max(G, I) = I + (E + sign(E) E) / 2 for
 // E = G - I. `gram` and `cap` are relative to the matrix's norm.
 template <class S>
 Square<S> compute_shrinkage(const Square<S>& gram, double cap, const LanczosLimits& limits) {

@@ -8,7 +8,7 @@
 namespace lipkern::LK_ISA {
 namespace {
 
-// Blocks that one call updates when there is no noise to generate and no gradient to convert.
+// One call updates this many blocks if it has no noise to generate and no gradient to convert.
 constexpr int64_t kNoiselessBlocks = 2048;
 
 // The time of a block with noise, relative to one without.
@@ -17,7 +17,7 @@ constexpr int64_t kNoiseCost = 2;
 // Below this cost, in noiseless elements, waking a thread costs more than it saves.
 constexpr int64_t kParallelCost = 1 << 15;
 
-// Elements that are updated together: two vectors, to cover the latency of roots and divisions.
+// Two vectors of elements are updated together, to cover the latency of roots and divisions.
 template <class T>
 constexpr int kStride = 2 * kLanes<Compute<T>>;
 
@@ -26,7 +26,7 @@ struct Span {
   T* param;
   const T* grad;
   Compute<T>* state[kSlots];
-  const float* wide_grad;  // Replaces `grad` if a 16-bit parameter's gradient has another dtype.
+  const float* wide_grad;  // It replaces a 16-bit parameter's `grad` of another dtype.
 };
 
 // Prefetches `count` elements from `first`, of the states for which `uses_slot` holds. Unless it is
@@ -45,8 +45,8 @@ LK_INLINE void prefetch(const Span<T>& span, int64_t first, UsesSlot uses_slot) 
 }
 
 template <class Rule, class T>
-LK_INLINE void update_loop(const Coefficients<Rule, Compute<T>>& c, const Span<T>& span,
-                           int64_t count, const float* noise, int64_t element) {
+LK_INLINE void update_loop(const Rule& rule, const Span<T>& span, int64_t count, const float* noise,
+                           int64_t element) {
   using S = Compute<T>;
   using V = VectorPair<Vector<S>>;
   constexpr int lanes = kLanes<S>;
@@ -66,24 +66,22 @@ LK_INLINE void update_loop(const Coefficients<Rule, Compute<T>>& c, const Span<T
     V state[kSlots] = {}, xi = {};
     LK_UNROLL
     for (int k = 0; k < kSlots; ++k) {
-      if (c.rule.uses_slot(k)) state[k] = load_pair(span.state[k] + i);
+      if (rule.uses_slot(k)) state[k] = load_pair(span.state[k] + i);
     }
-    if (c.has_noise) {
+    if (rule.has_noise) {
       xi = {load_noise(noise + i), load_noise(noise + i + lanes)};
     } else {
-      prefetch<kStride<T>>(span, i + 2048 / sizeof(S), [&](int k) { return c.rule.uses_slot(k); });
+      prefetch<kStride<T>>(span, i + 2048 / sizeof(S), [&](int k) { return rule.uses_slot(k); });
     }
-    const V param = update_parameter(c, load_pair(span.param + i), load_grad(i), state, xi);
-    const auto dither = has_residual<Rule, T> ? decltype(index){} + kNearestDither
-                                              : c.dither.at(index, uint32_t(element >> 32));
+    const V param = update_parameter(rule, load_pair(span.param + i), load_grad(i), state, xi);
+    const auto dither = Rule::kHasResidual ? decltype(index){} + kNearestDither
+                                           : rule.dither.at(index, uint32_t(element >> 32));
     store(span.param + i, param.first, dither.first);
     store(span.param + i + lanes, param.second, dither.second);
-    if constexpr (has_residual<Rule, T>) {
-      state[Sampler::kResidual] = param - load_pair(span.param + i);
-    }
+    if constexpr (Rule::kHasResidual) state[Rule::kResidual] = param - load_pair(span.param + i);
     LK_UNROLL
     for (int k = 0; k < kSlots; ++k) {
-      if (!c.writes_slot(k)) continue;
+      if (!rule.uses_slot(k) || rule.is_constant(k)) continue;
       store(span.state[k] + i, state[k].first);
       store(span.state[k] + i + lanes, state[k].second);
     }
@@ -93,40 +91,28 @@ LK_INLINE void update_loop(const Coefficients<Rule, Compute<T>>& c, const Span<T
 // Updates whole strides. Body and tail must round identically, or an element's value would depend
 // on where its shard ends.
 template <class Rule, class T>
-LK_SINGLE_INSTANCE void update_vectors(const AnyCoefficients<Compute<T>>& shared,
-                                       const Span<T> span, int64_t count, const float* noise,
-                                       int64_t element) {
+LK_SINGLE_INSTANCE void update_vectors(const AnyRule<T>& any_rule, const Span<T> span,
+                                       int64_t count, const float* noise, int64_t element) {
   // A copy cannot alias the stores, so it stays in registers.
-  const auto c = shared.template get<Rule>();
+  const Rule rule = any_rule.template get<Rule>();
   // The compiler knows the flags within each branch, and emits the common loops without tests.
-  if (!is_sampler<Rule> && c.rule.uses_slot(kSlots - 1)) {
-    update_loop(c, span, count, noise, element);
-  } else if (c.has_noise) {
-    update_loop(c, span, count, noise, element);
+  if (!Rule::kHasResidual && rule.uses_slot(kSlots - 1)) {
+    update_loop(rule, span, count, noise, element);
+  } else if (rule.has_noise) {
+    update_loop(rule, span, count, noise, element);
   } else {
-    update_loop(c, span, count, noise, element);
+    update_loop(rule, span, count, noise, element);
   }
 }
 
 // One tensor's update in this step. Only `kernel` is compiled for each rule.
 template <class T>
 struct Updater {
-  AnyCoefficients<Compute<T>> coefficients;
-  decltype(&update_vectors<Adam, T>) kernel;
+  AnyRule<T> rule;
+  decltype(&update_vectors<Adam<T>, T>) kernel;
 
-  bool has_noise() const { return coefficients.get_traversal().has_noise; }
-  void operator()(const Span<T>& span, int64_t count, const float* noise, int64_t element) const {
-    kernel(coefficients, span, count, noise, element);
-  }
+  const Traversal& get_traversal() const { return rule.template get<Traversal>(); }
 };
-
-// As `begin_step`.
-template <class Rule, class T>
-void begin_update(const StepGroup& group, const StepJob& job, double grad_scale,
-                  Updater<T>& updater) {
-  updater.coefficients.set(begin_step<Rule, T>(group, job, grad_scale));
-  updater.kernel = update_vectors<Rule, T>;
-}
 
 template <class T>
 Span<T> get_span(const StepJob& job, int64_t i) {
@@ -149,32 +135,11 @@ void update_tail(const Updater<T>& updater, const Span<T>& span, int64_t first, 
     if (span.state[k]) std::copy_n(span.state[k] + first, count, state[k]);
   }
   const float* wide_grad = span.wide_grad ? span.wide_grad + first : nullptr;
-  updater({param, grad, {state[0], state[1], state[2]}, wide_grad}, 1, noise + first,
-          element + first);
+  updater.kernel(updater.rule, {param, grad, {state[0], state[1], state[2]}, wide_grad}, 1,
+                 noise + first, element + first);
   std::copy_n(param, count, span.param + first);
   for (int k = 0; k < kSlots; ++k) {
     if (span.state[k]) std::copy_n(state[k], count, span.state[k] + first);
-  }
-}
-
-template <class T>
-struct Scratch {
-  alignas(64) float noise[kBlock + kStride<T>];
-  alignas(64) Compute<T> grad[kBlock + kStride<T>];
-};
-
-// Points the span at a copy of its gradient in the compute type.
-template <class T>
-void convert_gradient(const StepJob& job, int64_t first, int64_t count, Compute<T>* copy,
-                      Span<T>& span) {
-  with_storage(job.grad_dtype, [=](auto type) {
-    const auto* grad = static_cast<const decltype(type)*>(job.grad) + first;
-    for (int64_t i = 0; i < count; ++i) copy[i] = Compute<T>(load_value(grad[i]));
-  });
-  if constexpr (is_16_bit<T>) {
-    span.wide_grad = copy;
-  } else {
-    span.grad = copy;
   }
 }
 
@@ -182,47 +147,59 @@ void convert_gradient(const StepJob& job, int64_t first, int64_t count, Compute<
 template <class T>
 LK_SINGLE_INSTANCE void update_range(const Updater<T>& updater, const StepJob& job, int64_t first,
                                      int64_t last) {
-  Scratch<T> scratch;
+  alignas(64) float noise[kBlock + kStride<T>];
+  alignas(64) Compute<T> converted_grad[kBlock + kStride<T>];
+  const Traversal& traversal = updater.get_traversal();
   const bool converts = job.grad_dtype != kDtype<T>;
-  const int64_t alignment = updater.has_noise() || converts ? kBlock : kNoiselessBlocks * kBlock;
+  const int64_t alignment = traversal.has_noise || converts ? kBlock : kNoiselessBlocks * kBlock;
   for (int64_t count; first < last; first += count) {
     const int64_t element = job.offset + first;
     count = min_int64(last - first, alignment - (element & (alignment - 1)));
     Span<T> span = get_span<T>(job, first);
-    if (converts) convert_gradient(job, first, count, scratch.grad, span);
+    if (converts) {
+      convert_elements(converted_grad, job.grad, job.grad_dtype, first, count);
+      if constexpr (is_16_bit<T>) {
+        span.wide_grad = converted_grad;
+      } else {
+        span.grad = converted_grad;
+      }
+    }
     const int skipped = int(element % kBlock);
-    if (updater.has_noise()) {
+    if (traversal.has_noise) {
       // Memory would be idle while the noise is generated, so the block is prefetched then.
       const auto fetch = [&](int i) __attribute__((always_inline)) {
         prefetch<16>(span, i, [&](int k) { return span.state[k] != nullptr; });
       };
-      generate_noise(updater.coefficients.get_traversal().stream, element / kBlock, skipped,
-                     int(skipped + count), scratch.noise, fetch);
+      generate_noise(traversal.stream, element / kBlock, skipped, int(skipped + count), noise,
+                     fetch);
     }
     const int64_t body = count - count % kStride<T>;
-    if (body != 0) updater(span, body, scratch.noise + skipped, element);
+    if (body != 0) updater.kernel(updater.rule, span, body, noise + skipped, element);
     if (body == count) continue;
     // Uninitialised padding could hold subnormal numbers, which are slow.
-    if (updater.has_noise()) std::fill_n(scratch.noise + skipped + count, kStride<T>, 0.f);
-    if (converts) std::fill_n(scratch.grad + count, kStride<T>, Compute<T>(0));
-    update_tail(updater, span, body, int(count - body), scratch.noise + skipped, element);
+    if (traversal.has_noise) std::fill_n(noise + skipped + count, kStride<T>, 0.f);
+    if (converts) std::fill_n(converted_grad + count, kStride<T>, Compute<T>(0));
+    update_tail(updater, span, body, int(count - body), noise + skipped, element);
   }
 }
 
 template <class T>
 void update_tensors(int threads, const Step& step) {
-  decltype(&begin_update<Adam, T>) begin_job = nullptr;
-  with_rule(step.rule, [&]<class Rule>(Rule) { begin_job = begin_update<Rule, T>; });
   const std::vector<StepJob>& jobs = step.jobs;
   std::vector<Updater<T>> updaters(jobs.size());
   std::vector<size_t> layer_jobs(step.layers.size());
   // The cost of the jobs without a layer that precede each job, in noiseless elements.
   std::vector<int64_t> starts(jobs.size() + 1);
-  const auto get_cost = [&](size_t j) { return updaters[j].has_noise() ? kNoiseCost : 1; };
+  const auto get_cost = [&](size_t j) {
+    return updaters[j].get_traversal().has_noise ? kNoiseCost : 1;
+  };
   for (size_t j = 0; j < jobs.size(); ++j) {
     const StepJob& job = jobs[j];
     if (job.step) {
-      begin_job(step.groups[job.group], job, step.grad_scale.get(), updaters[j]);
+      with_rule<T>(step.rule_index, [&]<class Rule>() {
+        begin_step<Rule>(step.groups[job.group], job, step.grad_scale.get(), updaters[j].rule);
+        updaters[j].kernel = update_vectors<Rule, T>;
+      });
     } else {
       updaters[j] = updaters[j - 1];
     }

@@ -17,7 +17,7 @@ struct ToomCook {
     return points == 6 ? five[i] : seven[i];
   }
 
-  // Point i's weight on coefficient j of a polynomial with `length` of them.
+  // Returns point i's weight on coefficient j of a polynomial with `length` of them.
   static constexpr double evaluate_monomial(int i, int j, int length) {
     if (i == points - 1) return j == length - 1;
     double power = 1;
@@ -27,7 +27,7 @@ struct ToomCook {
 
   struct Input {
     static constexpr int rows = points, columns = points;
-    // Coefficient j of the polynomial whose roots are the other finite points.
+    // Returns coefficient j of the polynomial whose roots are the other finite points.
     static constexpr double at(int i, int j) {
       double coefficients[points] = {1};
       for (int other = 0; other < points - 1; ++other) {
@@ -73,7 +73,7 @@ struct Entries {
   }
 };
 
-// out(i, row i of the matrix times the vectors in(j)). Zeros and ones cost nothing.
+// Calls out(i, row i of the matrix times the vectors in(j)). Zeros and ones cost nothing.
 template <class Matrix, class S, class In, class Out>
 LK_INLINE void transform_line(In in, Out out) {
   constexpr Entries<Matrix> entries;

@@ -11,7 +11,7 @@ namespace lipkern::LK_ISA {
 
 struct Ritz {
   double value, residual;
-  double coefficients[kMaxIterations + 1];  // Of the basis vectors, in the next stored vector.
+  double coefficients[kMaxIterations + 1];  // The basis vectors' weights in the next stored vector.
 };
 
 class Tridiagonal {
@@ -20,7 +20,7 @@ class Tridiagonal {
   double alpha[kMaxIterations], beta[kMaxIterations];
   int size = 0;
 
-  // As `compute_growth` of the reference.
+  // This is `compute_growth` of the reference.
   double compute_growth(double point) const {
     double previous = 0, current = 1, total = 1;
     for (int i = 0; i < size && total < 1e100; ++i) {

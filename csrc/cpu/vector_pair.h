@@ -57,15 +57,16 @@ struct Lanes<VectorPair<V>> {
   static LK_INLINE VectorPair<V> maximum(VectorPair<V> a, VectorPair<V> b) {
     return {Lanes<V>::maximum(a.first, b.first), Lanes<V>::maximum(a.second, b.second)};
   }
-  static LK_INLINE VectorPair<V> mask_where_zero(VectorPair<V> v, VectorPair<V> test) {
-    return {Lanes<V>::mask_where_zero(v.first, test.first),
-            Lanes<V>::mask_where_zero(v.second, test.second)};
-  }
   static LK_INLINE void multiply_wide(VectorPair<V> v, uint32_t factor, VectorPair<V>& high,
                                       VectorPair<V>& low) {
     Lanes<V>::multiply_wide(v.first, factor, high.first, low.first);
     Lanes<V>::multiply_wide(v.second, factor, high.second, low.second);
   }
 };
+
+template <class V>
+LK_INLINE VectorPair<V> mask_where_zero(VectorPair<V> v, VectorPair<V> test) {
+  return {mask_where_zero(v.first, test.first), mask_where_zero(v.second, test.second)};
+}
 
 }  // namespace lipkern

@@ -24,10 +24,13 @@ class Winograd {
   // Writes a row of the weight as [tap][channel], with taps `pitch` apart.
   using ReadRow = std::function<void(int64_t row, S* to, int64_t pitch)>;
 
-  // False if the plain sums would be as fast.
+  // Returns false if the plain sums would be as fast. The tiles are planned once for each layer.
   LK_SINGLE_INSTANCE bool bind(const Operator& op, int threads, ReadRow read_row) {
-    op_ = op;
     threads_ = threads;
+    read_row_ = std::move(read_row);
+    packed_scale_ = 0;
+    if (&op == op_) return method_;
+    op_ = &op;
     channels_ = ceil_div(op.channels, kLanes<S>) * kLanes<S>;
     double min_cost = estimate_cost(op.outputs, op.taps * op.channels, 1);
     method_ = nullptr;
@@ -36,21 +39,20 @@ class Winograd {
     select_if_cheaper<3, 3, 2>(min_cost);
     select_if_cheaper<1, 5>(min_cost);
     select_if_cheaper<5, 5>(min_cost);
-    read_row_ = std::move(read_row);
-    packed_scale_ = 0;
+    sources_.clear();
     return method_;
   }
 
   void apply(const S* x, S* z, S unscale) { (this->*method_)(x, z, unscale); }
 
  private:
-  // In multiply-adds for each iteration, as fitted to timings of random shapes: the products, their
-  // sums over lanes, the gather or transforms, and packing and reading the weight.
+  // Returns an iteration's cost in multiply-adds, as fitted to timings of random shapes: the
+  // products, their sums over lanes, the gather or transforms, and packing and reading the weight.
   double estimate_cost(int64_t tiles, int64_t width, int points) const {
-    const double weights = double(points) * op_.rows * width,
+    const double weights = double(points) * op_->rows * width,
                  padded_tiles = ceil_div(tiles, 4) * 4.;
     const double overhead =
-        points * padded_tiles * (20. * op_.rows + (points > 1 ? 16. : 10.) * width);
+        points * padded_tiles * (20. * op_->rows + (points > 1 ? 16. : 10.) * width);
     if (points == 1) return 1.1 * (weights * (padded_tiles + 2) + overhead);
     return weights * (padded_tiles + (weights > 3e6 ? 10 : 4)) + overhead;
   }
@@ -64,9 +66,9 @@ class Winograd {
   static constexpr TileAxis kAxis = {Transform::taps, Transform::outputs, Transform::points};
 
   int64_t count_tiles(TileAxis vertical, TileAxis horizontal) const {
-    const int64_t height = vertical.taps > 1 ? op_.axes[1].outputs : 1;
-    const int64_t length = op_.axes[2].outputs;
-    return op_.outputs / (height * length) * ceil_div(height, vertical.outputs) *
+    const int64_t height = vertical.taps > 1 ? op_->axes[1].outputs : 1;
+    const int64_t length = op_->axes[2].outputs;
+    return op_->outputs / (height * length) * ceil_div(height, vertical.outputs) *
            ceil_div(length, horizontal.outputs);
   }
 
@@ -77,10 +79,10 @@ class Winograd {
     const auto is_supported = [](const Axis& axis, int taps) {
       return axis.taps == taps && axis.stride == 1 && axis.dilation == 1;
     };
-    if (!is_supported(op_.axes[2], horizontal_taps) ||
-        (vertical_taps > 1 && !is_supported(op_.axes[1], vertical_taps)))
+    if (!is_supported(op_->axes[2], horizontal_taps) ||
+        (vertical_taps > 1 && !is_supported(op_->axes[1], vertical_taps)))
       return;
-    const int64_t width = op_.taps / (vertical_taps * horizontal_taps) * channels_;
+    const int64_t width = op_->taps / (vertical_taps * horizontal_taps) * channels_;
     const double cost =
         estimate_cost(count_tiles(kAxis<Y>, kAxis<X>), width, Y::points * X::points);
     if (cost < min_cost) min_cost = cost, method_ = &Winograd::apply_tiles<Y, X>;
@@ -89,30 +91,30 @@ class Winograd {
   LK_SINGLE_INSTANCE void plan_tiles(TileAxis vertical, TileAxis horizontal) {
     const int points = vertical.points * horizontal.points,
               outputs = vertical.outputs * horizontal.outputs;
-    stacked_ = op_.taps / (vertical.taps * horizontal.taps);
+    stacked_ = op_->taps / (vertical.taps * horizontal.taps);
     width_ = stacked_ * channels_;
     pitch_ = get_pitch<S>(width_);
     tiles_ = ceil_div(count_tiles(vertical, horizontal), 4) * 4;
     // A small weight stays in the L2 cache beside a small block.
-    const int max_block = points * op_.rows * width_ * sizeof(S) <= (1 << 18) ? 16 : kMaxPixels;
+    const int max_block = points * op_->rows * width_ * sizeof(S) <= (1 << 18) ? 16 : kMaxPixels;
     block_ = int(ceil_div(tiles_, ceil_div(tiles_, max_block) * 4) * 4);
-    weight_stride_ = get_pitch<S>(op_.rows * width_);
+    weight_stride_ = get_pitch<S>(op_->rows * width_);
     column_stride_ = get_pitch<S>(block_ * pitch_);
-    image_stride_ = get_pitch<S>(op_.rows * kMaxPixels);
+    image_stride_ = get_pitch<S>(op_->rows * kMaxPixels);
     weights_.reserve(points * weight_stride_);
     columns_.reserve(points * column_stride_);
-    std::fill_n(images_.reserve(points * image_stride_), points * image_stride_, S{0});
-    const int64_t padded = (op_.inputs + 1) * channels_;
-    std::fill_n(x_.reserve(padded), padded, S{0});
+    images_.reserve_zeros(points * image_stride_);
+    const int64_t padded = (op_->inputs + 1) * channels_;
+    x_.reserve_zeros(padded);
     z_.reserve(padded);
 
     // Tiles extend past the edges, where their outputs are masked.
     sources_.assign(tiles_ * stacked_ * points, 0);
     output_mask_.assign(outputs * tiles_ + kLanes<S>, 0);
-    const int64_t height = vertical.taps > 1 ? op_.axes[1].outputs : 1,
-                  length = op_.axes[2].outputs;
+    const int64_t height = vertical.taps > 1 ? op_->axes[1].outputs : 1,
+                  length = op_->axes[2].outputs;
     int64_t tile = 0;
-    for (int64_t plane = 0; plane < op_.outputs; plane += height * length) {
+    for (int64_t plane = 0; plane < op_->outputs; plane += height * length) {
       for (int64_t top = 0; top < height; top += vertical.outputs) {
         for (int64_t left = 0; left < length; left += horizontal.outputs) {
           index_tile(vertical, horizontal, tile++, plane + top * length + left,
@@ -123,7 +125,7 @@ class Winograd {
     }
   }
 
-  // A tile with `height` by `width` outputs from `first_output` on. Pixel 0 represents the padding.
+  // Indexes a tile of `height` by `width` outputs from `first_output` on. Pixel 0 is the padding.
   void index_tile(TileAxis vertical, TileAxis horizontal, int64_t tile, int64_t first_output,
                   int height, int width) {
     for (int y = 0; y < height; ++y) {
@@ -136,8 +138,8 @@ class Winograd {
         for (int x = 0; x < width + horizontal.taps - 1; ++x) {
           const int out_y = std::min(y, height - 1), out_x = std::min(x, width - 1);
           const int64_t tap = (level * vertical.taps + y - out_y) * horizontal.taps + x - out_x;
-          const int64_t output = first_output + out_y * op_.axes[2].outputs + out_x;
-          sources[y * horizontal.points + x] = op_.gather[tap * op_.outputs + output] + 1;
+          const int64_t output = first_output + out_y * op_->axes[2].outputs + out_x;
+          sources[y * horizontal.points + x] = op_->gather[tap * op_->outputs + output] + 1;
         }
       }
     }
@@ -145,8 +147,8 @@ class Winograd {
 
   template <class Y, class X>
   void pack_weights(S unscale) {
-    parallel_runs(threads_, op_.rows, [&](int, int64_t first, int64_t last) {
-      std::vector<S> taps(op_.taps * channels_);
+    parallel_runs(threads_, op_->rows, [&](int, int64_t first, int64_t last) {
+      std::vector<S> taps(op_->taps * channels_);
       for (int64_t row = first; row < last; ++row) {
         read_row_(row, taps.data(), channels_);
         for (int64_t level = 0; level < stacked_; ++level) {
@@ -185,12 +187,12 @@ class Winograd {
   LK_SINGLE_INSTANCE void multiply_points(int points, int tiles, bool is_adjoint) {
     parallel_runs(threads_, points, [&](int, int64_t first, int64_t last) {
       for (int64_t point = first; point < last; ++point) {
+        const Matrix<S> matrix{weights_.data() + point * weight_stride_, op_->rows, width_};
         S* const columns = columns_.data() + point * column_stride_;
-        for (int64_t top = 0; top < op_.rows; top += kMaxBand) {
-          const Matrix<S> band{weights_.data() + point * weight_stride_ + top * width_,
-                               min_int64(kMaxBand, op_.rows - top), width_};
+        for (int64_t top = 0; top < op_->rows; top += kMaxBand) {
+          const Matrix<S> band = matrix.get_band(top, kMaxBand);
           S* const images = images_.data() + point * image_stride_ + top * kMaxPixels;
-          Prefetcher prefetcher = make_prefetcher(band, tiles);
+          const Prefetcher prefetcher = make_prefetcher(band, tiles);
           if (is_adjoint) {
             accumulate_rows(band, images, columns, pitch_, tiles, top == 0, prefetcher);
           } else {
@@ -201,10 +203,10 @@ class Winograd {
     });
   }
 
-  // From the products to the outputs that exist, and back by the adjoint.
+  // Transforms the products to the outputs that exist, and back by the adjoint.
   template <class Y, class X>
   void mask_outputs(int64_t first_tile, int tiles) {
-    parallel_runs(threads_, op_.rows, [&](int, int64_t first, int64_t last) {
+    parallel_runs(threads_, op_->rows, [&](int, int64_t first, int64_t last) {
       const int64_t step = image_stride_, mask_step = tiles_;
       for (int64_t row = first; row < last; ++row) {
         for (int tile = 0; tile < tiles; tile += kLanes<S>) {
@@ -225,14 +227,14 @@ class Winograd {
   template <class Y, class X>
   void apply_tiles(const S* x, S* z, S unscale) {
     constexpr int points = Y::points * X::points;
-    if (packed_scale_ == 0) plan_tiles(kAxis<Y>, kAxis<X>);
+    if (sources_.empty()) plan_tiles(kAxis<Y>, kAxis<X>);
     if (packed_scale_ != unscale) pack_weights<Y, X>(unscale);
     const int64_t channels = channels_, step = column_stride_;
     S *const in = x_.data(), *const out = z_.data();
-    for (int64_t n = 0; n < op_.inputs; ++n) {
-      std::copy_n(x + n * op_.channels, op_.channels, in + (n + 1) * channels);
+    for (int64_t n = 0; n < op_->inputs; ++n) {
+      std::copy_n(x + n * op_->channels, op_->channels, in + (n + 1) * channels);
     }
-    std::fill_n(out, (op_.inputs + 1) * channels, S{0});
+    std::fill_n(out, (op_->inputs + 1) * channels, S{0});
 
     for (int64_t first = 0; first < tiles_; first += block_) {
       const int tiles = int(min_int64(block_, tiles_ - first));
@@ -253,18 +255,18 @@ class Winograd {
             });
       });
     }
-    for (int64_t n = 0; n < op_.inputs; ++n) {
-      std::copy_n(out + (n + 1) * channels, op_.channels, z + n * op_.channels);
+    for (int64_t n = 0; n < op_->inputs; ++n) {
+      std::copy_n(out + (n + 1) * channels, op_->channels, z + n * op_->channels);
     }
   }
 
-  Operator op_;
+  const Operator* op_ = nullptr;
   ReadRow read_row_;
   void (Winograd::*method_)(const S*, S*, S);
   int threads_, block_;
   S packed_scale_;    // The scale that is in weights_, or 0.
-  int64_t channels_;  // In whole vectors.
-  int64_t stacked_;   // Taps along the axes that are not transformed.
+  int64_t channels_;  // The channel count, rounded up to whole vectors.
+  int64_t stacked_;   // The number of taps along the axes that are not transformed.
   int64_t width_, pitch_, tiles_, weight_stride_, column_stride_, image_stride_;
   std::vector<int32_t> sources_;  // [tile][stacked][point]: an input pixel, from 1.
   std::vector<S> output_mask_;    // [output][tile]: 1 or 0.

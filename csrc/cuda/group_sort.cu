@@ -4,7 +4,7 @@
 namespace lipkern::cuda {
 namespace {
 
-// Amortises the start of a block.
+// Several groups for each thread amortise the start of a block.
 constexpr int kGroupsPerThread = 4;
 
 template <class T, class Index>

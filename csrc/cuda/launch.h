@@ -73,7 +73,7 @@ class DeviceGuard {
   bool is_switched_;
 };
 
-// The dynamic shared memory that a block may use: few enough bytes for two blocks on an H100's SM.
+// Returns the dynamic shared bytes that a block may use, so that two blocks fit an H100's SM.
 inline int get_shared_limit(const Context& context) {
   int bytes = 0;
   check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, context.device));
@@ -89,7 +89,7 @@ void launch(const Context& context, void (*kernel)(Arguments), int64_t blocks, i
   if (blocks == 0) return;
   if (blocks > INT32_MAX) throw std::length_error("too many elements for one launch");
   if (shared_bytes > kDefaultSharedBytes) {
-    // Always the same value, since another thread may be launching this kernel too.
+    // The value is always the same, since another thread may be launching this kernel too.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                get_shared_limit(context)));
   }
@@ -98,7 +98,7 @@ void launch(const Context& context, void (*kernel)(Arguments), int64_t blocks, i
                          shared_bytes, static_cast<cudaStream_t>(context.stream)));
 }
 
-// The last i in [0, count) whose first block is not after `block`.
+// Returns the last i in [0, count) whose first block is not after `block`.
 template <class FirstBlock>
 __device__ __forceinline__ int find_owner(uint32_t block, int count, FirstBlock first_block) {
   int low = 0;
@@ -125,7 +125,8 @@ struct alignas(sizeof(T) * count < 16 ? sizeof(T) * count : 16) Pack {
 template <class T, int count>
 __device__ __forceinline__ void store_pack(T* to, const Pack<T, count>& pack) {
 #ifdef __CUDA_ARCH__
-  // An intrinsic, since the compiler would merge a plain store with the scalar stores beside it.
+  // This uses an intrinsic, since the compiler would merge a plain store with the scalar stores
+  // beside it.
   using Word = std::conditional_t<sizeof pack == 8, uint2, uint4>;
   const auto words = bit_cast<Pack<Word, sizeof pack / sizeof(Word)>>(pack);
   LK_UNROLL

@@ -5,8 +5,8 @@ namespace lipkern::cuda {
 namespace {
 
 template <class T>
-__device__ __forceinline__ TileLocation locate_own_tile(const LayerTask& task, uint32_t strip,
-                                                        int chunk) {
+__device__ __forceinline__ TileLocation locate_weight_tile(const LayerTask& task, uint32_t strip,
+                                                           int chunk) {
   return locate_tile(task, strip, chunk, 0, is_aligned<Pack<T, 4>>(task.layer.weight));
 }
 
@@ -21,7 +21,7 @@ struct TableRows {
   uint32_t first_blocks[kLayersPerLaunch][kStages];
 };
 
-// One layer per block: the lanes of a warp would read their arguments serially.
+// A block takes one layer, since the lanes of a warp would read their arguments serially.
 __global__ void write_table(const __grid_constant__ TableRows rows) {
   const LayerTable& table = rows.table;
   const int i = rows.first + blockIdx.x;
@@ -43,7 +43,7 @@ __device__ __forceinline__ bool needs_search(const LayerTable& table, const Laye
 
 struct TilePass {
   LayerTable table;
-  bool search;  // Otherwise it measures.
+  bool search;  // The pass measures if this is false.
 };
 
 template <class T>
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks<T>) process_tiles(cons
   if (pass.search && (chunks > 1 || !needs_search(pass.table, task))) return;
   copy_layer(layer, task);
   if (threadIdx.x == blockDim.x - 1)
-    location = locate_own_tile<T>(task, block / chunks, block % chunks);
+    location = locate_weight_tile<T>(task, block / chunks, block % chunks);
   __syncthreads();
   const Tile<T> tile(layer, location, memory);
   tile.load();
@@ -81,7 +81,7 @@ LK_INLINE int count_chunk_lanes(const Tiling& tiling) {
   return round_up_lanes(tiling.chunks / 4, kWarp);
 }
 
-// The norm of a layer whose lines span several tiles.
+// Computes the norm of a layer whose lines span several tiles.
 __global__ void __launch_bounds__(kThreads) reduce_chunks(const LayerTable table) {
   uint32_t block = blockIdx.x;
   LayerTask& task = table.tasks[table.find_layer(kChunks, block)];
@@ -100,7 +100,7 @@ struct Queue {
   unsigned status;  // Twice the round that may start, plus 1 if that is the one that writes.
 };
 
-// The nearest point of lines that span several tiles.
+// Finds the nearest point of lines that span several tiles.
 template <class T>
 __global__ void __launch_bounds__(kThreads, kMinBlocks<T>)
     search_long_lines(const LayerTable table) {
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks<T>)
     __syncthreads();
     if (threadIdx.x == 0) {
       const unsigned ticket = atomicAdd(&queue.next_ticket, 1u);
-      location = locate_own_tile<T>(task, strip, ticket % chunks);
+      location = locate_weight_tile<T>(task, strip, ticket % chunks);
       round = ticket / chunks;
       while ((status = atomicAdd(&queue.status, 0u)) < 2 * round && status % 2 == 0)
         __nanosleep(100);
@@ -126,8 +126,9 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks<T>)
     }
     __syncthreads();
     if (status < 2 * round) return;
-    const int units = tile.count_own_units();
-    volatile double* const search = task.search + 2 * location.first_line * count_units(task.layer);
+    const int units = tile.count_tile_units();
+    volatile double* const search =
+        task.search + 2 * location.first_line * task.layer.count_units();
     LK_NO_UNROLL
     for (int unit = threadIdx.x; unit < units; unit += blockDim.x) {
       tile.shared.thresholds[unit] = search[unit];
@@ -158,8 +159,8 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks<T>)
       const double count = add_chunks(task, i < sums ? task.count_sums() + index : -1, lanes);
       if (i >= sums || threadIdx.x % lanes != 0) continue;
       tile.shared.sums[i] = sum;
-      tile.shared.counts[i] =
-          float(count * (1 + 0x1p-23));  // Never too low, which could overshoot.
+      // The count is rounded up, since a low one could make the step overshoot.
+      tile.shared.counts[i] = float(count * (1 + 0x1p-23));
     }
     __syncthreads();
     double largest = 0;
@@ -264,7 +265,7 @@ ProjectionLauncher::ProjectionLauncher(const Context& context, const std::vector
     if (!is_nearest) continue;
     blocks_[kLongLines] += strips * min_int64(tiling.chunks, kMaxBlocksPerStrip);
     row.search = search_size;
-    row.queues = row.search + 2 * lines * count_units(layer);
+    row.queues = row.search + 2 * lines * layer.count_units();
     search_size = row.queues + ceil_div(strips * sizeof(Queue), sizeof(double));
   }
 
@@ -317,11 +318,11 @@ void project(const Context& context, const std::vector<Layer>& layers,
              const Projection& projection) {
   const DeviceGuard guard(context.device);
   for (const Dtype dtype : {Dtype::float32, Dtype::float64, Dtype::bfloat16, Dtype::float16}) {
-    std::vector<Layer> own;
+    std::vector<Layer> dtype_layers;
     for (const Layer& layer : layers) {
-      if (layer.dtype == dtype) own.push_back(layer);
+      if (layer.dtype == dtype) dtype_layers.push_back(layer);
     }
-    ProjectionLauncher(context, own, projection).launch(false);
+    ProjectionLauncher(context, dtype_layers, projection).launch(false);
   }
 }
 

@@ -17,13 +17,13 @@ struct LayerTable {
   // Returns the layer that this block works on, and makes `block` an index within that layer.
   __device__ __forceinline__ int find_layer(Stage stage, uint32_t& block) const {
     const uint32_t* const firsts = first_blocks + stage * count;
-    const int owner = find_owner(block, count, [=](int i) { return firsts[i]; });
-    block -= firsts[owner];
-    return owner;
+    const int layer = find_owner(block, count, [=](int i) { return firsts[i]; });
+    block -= firsts[layer];
+    return layer;
   }
 };
 
-// For layers of one dtype.
+// Launches the projection of layers of one dtype.
 class ProjectionLauncher {
  public:
   // Launches the kernel that writes the table.

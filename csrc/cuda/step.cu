@@ -6,23 +6,16 @@
 namespace lipkern::cuda {
 namespace {
 
-// Elements per block: few enough that a small model still fills the GPU, enough to hide the search
-// for the block's tensor.
+// A block takes few enough elements that a small model still fills the GPU, and enough to hide the
+// search for the block's tensor.
 constexpr int kChunk = 4096;
 constexpr int kJobsPerLaunch = 192;
 constexpr int kGroupsPerLaunch = 64;
 
-// A kernel serves every rule, since their arithmetic is a small part of its code. All threads of a
-// launch take the same branch.
-template <class F>
-__device__ __forceinline__ void with_rule_at(int index, F f) {
-  find_rule([&](auto rule, int i) { return i == index && (f(rule), true); });
-}
-
 template <class T>
 struct Task {
   StepJob job;
-  AnyCoefficients<Compute<T>> coefficients;
+  AnyRule<T> rule;
   bool aligned;
 };
 
@@ -56,22 +49,21 @@ __device__ bool is_vectorizable(const StepJob& job) {
          });
 }
 
-// One parameter per block: the lanes of a warp would read their arguments serially.
+// A block takes one parameter, since the lanes of a warp would read their arguments serially.
 template <class T>
 __global__ void prepare_step(const __grid_constant__ Preparation<T> p) {
   if (p.pass.found_inf.get() != 0) return;
   unsigned i = blockIdx.x;
   const StepJob& job = p.jobs[i];
   if (!job.step) return;
-  auto& coefficients = p.pass.tasks[p.first + i].coefficients;
+  AnyRule<T>& rule = p.pass.tasks[p.first + i].rule;
   const double grad_scale = p.grad_scale.get();
-  with_rule_at(p.pass.rule_index, [&](auto rule) {
-    coefficients.set(begin_step<decltype(rule), T>(p.groups[job.group], job, grad_scale));
-  });
+  with_rule<T>(p.pass.rule_index,
+               [&]<class Rule>() { begin_step<Rule>(p.groups[job.group], job, grad_scale, rule); });
   do {
     Task<T>& task = p.pass.tasks[p.first + i];
     task.job = p.jobs[i];
-    if (i != blockIdx.x) task.coefficients = coefficients;
+    if (i != blockIdx.x) task.rule = rule;
     task.aligned = is_vectorizable<T>(p.jobs[i]);
     p.pass.first_blocks[p.first + i] = p.first_blocks[i];
   } while (++i < gridDim.x && !p.jobs[i].step);
@@ -83,7 +75,7 @@ __device__ __forceinline__ Pack<T, 4> update_quad(int rule_index, const Task<T>&
                                                   const Quad& quad) {
   using S = Compute<T>;
   const StepJob& job = task.job;
-  const Traversal& c = task.coefficients.get_traversal();
+  const Traversal& traversal = task.rule.template get<Traversal>();
   const int64_t element = job.offset + quad.first;
 
   // The loads are in flight while the noise is generated.
@@ -93,14 +85,14 @@ __device__ __forceinline__ Pack<T, 4> update_quad(int rule_index, const Task<T>&
   Pack<S, 4> states[kSlots] = {};
   LK_UNROLL
   for (int k = 0; k < kSlots; ++k) {
-    if (c.reads[k]) states[k] = quad.load<S>(job.state[k]);
+    if (job.state[k]) states[k] = quad.load<S>(job.state[k]);
   }
   float xi[4] = {};
-  if (c.has_noise) {
+  if (traversal.has_noise) {
     const uint64_t counter = get_counter(element);
     const bool is_second_half = element & kNoiseGroup / 2;
     uint32_t word[4];
-    c.stream.draw(uint32_t(counter), uint32_t(counter >> 32), word);
+    traversal.stream.draw(uint32_t(counter), uint32_t(counter >> 32), word);
     compute_normal_pair(is_second_half ? word[2] : word[0], xi[0], xi[1]);
     compute_normal_pair(is_second_half ? word[3] : word[1], xi[2], xi[3]);
   }
@@ -117,27 +109,29 @@ __device__ __forceinline__ Pack<T, 4> update_quad(int rule_index, const Task<T>&
   }
 
   S next[4] = {};
-  with_rule_at(rule_index, [&](auto rule) {
-    const auto& coefficients = task.coefficients.template get<decltype(rule)>();
+  // One kernel serves every rule, since their arithmetic is a small part of its code. All threads
+  // of a launch take the same branch.
+  with_rule<T>(rule_index, [&]<class Rule>() {
+    const Rule& rule = task.rule.template get<Rule>();
     LK_UNROLL
     for (int j = 0; j < 4; ++j) {
       S state[kSlots] = {states[0].at[j], states[1].at[j], states[2].at[j]};
-      next[j] = update_parameter(coefficients, load_value(param.at[j]), grad[j], state, S(xi[j]));
+      next[j] = update_parameter(rule, load_value(param.at[j]), grad[j], state, S(xi[j]));
       LK_UNROLL
       for (int k = 0; k < kSlots; ++k) states[k].at[j] = state[k];
     }
   });
   LK_UNROLL
   for (int j = 0; j < 4; ++j) {
-    const uint32_t dither = c.dither.at(uint32_t(element + j), uint32_t(element >> 32));
-    param.at[j] = to_storage<T>(next[j], c.has_residual ? kNearestDither : dither);
-    if (is_16_bit<T> && c.has_residual) {
-      states[Sampler::kResidual].at[j] = next[j] - load_value(param.at[j]);
+    const uint32_t dither = traversal.dither.at(uint32_t(element + j), uint32_t(element >> 32));
+    param.at[j] = to_storage<T>(next[j], traversal.has_residual ? kNearestDither : dither);
+    if (is_16_bit<T> && traversal.has_residual) {
+      states[RuleBase<T>::kResidual].at[j] = next[j] - load_value(param.at[j]);
     }
   }
   LK_UNROLL
   for (int k = 0; k < kSlots; ++k) {
-    if (c.writes[k]) quad.store(job.state[k], states[k]);
+    if (traversal.writes[k]) quad.store(job.state[k], states[k]);
   }
   return param;
 }
@@ -145,23 +139,23 @@ __device__ __forceinline__ Pack<T, 4> update_quad(int rule_index, const Task<T>&
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads, kMinBlocks<T>) update_tensors(const Pass<T> pass) {
   LK_DYNAMIC_SHARED(memory);
-  __shared__ Uninitialized<Task<T>> shared_task;
+  __shared__ Task<T> task;
   __shared__ LayerTask layer;
   __shared__ TileLocation location;
-  static_assert(sizeof shared_task + sizeof layer + sizeof location <= kStaticSharedBytes);
+  static_assert(sizeof task + sizeof layer + sizeof location <= kStaticSharedBytes);
   if (pass.found_inf.get() != 0) return;
-  // Backwards: the last layers have the largest tiles, which should not run last. The first layers
-  // then remain in the L2 cache, for the scaling and for the next forward pass.
+  // Blocks go backwards, since the last layers have the largest tiles, which should not run last.
+  // The first layers then remain in the L2 cache, for the scaling and for the next forward pass.
   uint32_t block = gridDim.x - 1 - blockIdx.x;
-  const int owner = find_owner(block, pass.count, [&](int i) { return pass.first_blocks[i]; });
-  block -= pass.first_blocks[owner];
-  const StepJob& job = pass.tasks[owner].job;
+  const int job_index = find_owner(block, pass.count, [&](int i) { return pass.first_blocks[i]; });
+  block -= pass.first_blocks[job_index];
+  const StepJob& job = pass.tasks[job_index].job;
   LayerTask* const global_layer = job.layer < 0 ? nullptr : pass.layers + job.layer;
-  copy_to_shared(shared_task.get(), pass.tasks[owner]);
+  copy_to_shared(task, pass.tasks[job_index]);
   if (global_layer) copy_layer(layer, *global_layer);
   if (threadIdx.x == blockDim.x - 1) {
     const int phase = int(job.offset % 4);
-    const bool aligned = pass.tasks[owner].aligned;
+    const bool aligned = pass.tasks[job_index].aligned;
     if (global_layer) {
       const int chunks = global_layer->tiling.chunks;
       location = locate_tile(*global_layer, block / chunks, block % chunks, phase, aligned);
@@ -173,7 +167,6 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks<T>) update_tensors(con
   }
   __syncthreads();
 
-  const Task<T>& task = shared_task.get();
   const bool search = global_layer && pass.is_nearest && layer.tiling.chunks == 1;
   LK_NO_UNROLL
   for (QuadCursor cursor(location.segments); cursor.is_valid(); cursor.advance()) {
@@ -193,9 +186,7 @@ void launch_step(const Context& context, const Step& step) {
   const int count = int(step.jobs.size());
   const ProjectionLauncher projection(context, step.layers, step.projection);
   auto* tasks = static_cast<Task<T>*>(context.allocate(count * (sizeof(Task<T>) + 4)));
-  int rule_index = 0;
-  find_rule([&](auto rule, int i) { return rule_index = i, strcmp(step.rule, rule.kName) == 0; });
-  const Pass<T> pass{rule_index,
+  const Pass<T> pass{step.rule_index,
                      tasks,
                      reinterpret_cast<uint32_t*>(tasks + count),
                      count,

@@ -14,7 +14,7 @@ struct Quad {
   int64_t first;
   int begin, end;
   int shared_index;
-  bool is_packed;  // All four, in aligned arrays.
+  bool is_packed;  // Whether all four belong to the block, and the arrays are aligned.
 
   __device__ __forceinline__ bool contains(int j) const { return j >= begin && j < end; }
 
@@ -53,7 +53,7 @@ struct Segments {
 // Segments, divided into quads that start at a multiple of 4, counted from `-phase`.
 struct QuadLayout : Segments {
   int phase, quads;
-  int segment_step, quad_step;  // From a thread's quad to its next one, a block further.
+  int segment_step, quad_step;  // The distance from a thread's quad to its next one.
   bool is_aligned;
 };
 
@@ -79,7 +79,7 @@ class QuadCursor {
     if (quad_ >= segments_.quads) ++segment_, quad_ -= segments_.quads;
   }
 
-  // Empty past the end.
+  // Returns an empty quad past the end.
   __device__ __forceinline__ Quad get() const {
     const QuadLayout& s = segments_;
     const int64_t start = s.first + segment_ * s.stride;
@@ -98,9 +98,10 @@ class QuadCursor {
 struct LayerTask {
   Layer layer;
   Tiling tiling;
-  double* partials;  // If there are chunks: sums, then counts, each [line][pattern][chunk].
-  double* search;    // If the nearest point has chunks: thresholds and norms, each [line][unit].
-  unsigned* queues;  // If the nearest point has chunks: a Queue for each strip.
+  // Only a layer with several chunks uses these three, and only its nearest point the last two.
+  double* partials;  // The sums and then the counts, each [line][pattern][chunk].
+  double* search;    // The thresholds and the norms, each [line][unit].
+  unsigned* queues;  // A Queue for each strip.
   // The bits of the largest line's norm, which order as the numbers do, with NaN above them all.
   unsigned long long norm;
 
@@ -123,7 +124,7 @@ __device__ __forceinline__ double reduce_warp_maximum(double value, int count) {
 }
 
 struct TileLocation {
-  int64_t first_line;  // Among all groups.
+  int64_t first_line;  // The index among the lines of all groups.
   int lines, length, chunk;
   QuadLayout segments;
 };
@@ -150,6 +151,7 @@ __device__ __forceinline__ TileLocation locate_tile(const LayerTask& task, uint3
           divide_into_quads(segments, phase, is_aligned)};
 }
 
+// The arrays that a SharedLayout describes.
 template <class S>
 struct Workspace {
   double *sums, *thresholds, *norms;
@@ -181,9 +183,9 @@ struct Tile {
                                   double* memory)
       : layer(task.layer), tiling(task.tiling), at(location), shared(memory, tiling.shared) {}
 
-  __device__ __forceinline__ int count_own_units() const { return at.lines * count_units(layer); }
+  __device__ __forceinline__ int count_tile_units() const { return at.lines * layer.count_units(); }
 
-  // For one thread.
+  // Copies one quad to shared memory. A thread may call this alone.
   __device__ __forceinline__ void put(const Quad& quad, const Pack<T, 4>& pack) const {
     const int stride = at.segments.inner;
     LK_UNROLL
@@ -225,15 +227,15 @@ struct Tile {
   // Ends with a barrier, after which the values are visible too.
   __device__ __forceinline__ void begin_search() const {
     LK_NO_UNROLL
-    for (int unit = threadIdx.x; unit < count_own_units(); unit += blockDim.x) {
+    for (int unit = threadIdx.x; unit < count_tile_units(); unit += blockDim.x) {
       shared.thresholds[unit] = 0;
       shared.active[unit] = true;
     }
     __syncthreads();
   }
 
-  // One thread's share of a run. Sums of eight stay in the weight's precision, since most GPUs have
-  // little double-precision hardware.
+  // Adds one thread's share of a run. Sums of eight stay in the weight's precision, since most GPUs
+  // have little double-precision hardware.
   __device__ __forceinline__ void sum_run(const S* run, int first, int stride,
                                           const Threshold<S>& threshold, double& sum,
                                           int& count) const {
@@ -258,7 +260,6 @@ struct Tile {
 
   // Sums each pattern of each active unit. Ends with a barrier.
   __device__ __forceinline__ void sum_lines() const {
-    const auto* table = layer.pattern_table;
     const int lanes = tiling.lanes, parts = tiling.parts, total = at.lines * layer.patterns * parts;
     const int warp_first = threadIdx.x / kWarp * kWarp / lanes;
     LK_NO_UNROLL
@@ -271,8 +272,7 @@ struct Tile {
       float count = 0;
       LK_NO_UNROLL
       for (int i = 0; is_active && i < layer.pattern_length; ++i) {
-        const TapCount use = has_columns(layer) && table ? table[pattern * layer.pattern_length + i]
-                                                         : TapCount{i, 1};
+        const TapCount use = layer.get_tap(pattern, i);
         double run_sum = 0;
         int run_count = 0;
         sum_run(shared.values + (line * layer.taps + use.tap) * tiling.pitch,
@@ -289,7 +289,7 @@ struct Tile {
     __syncthreads();
   }
 
-  // For one thread: the sum over its parts of line `index / patterns` under one pattern.
+  // Adds the parts of line `index / patterns` under one pattern. A thread may call this alone.
   __device__ __forceinline__ void add_parts(int index, int parts, double& sum,
                                             double& count) const {
     sum = count = 0;
@@ -303,10 +303,10 @@ struct Tile {
   // Sets each active unit's norm and, if `search`, takes a Newton step. Returns this thread's
   // largest norm, and whether one of its units is still active.
   __device__ __forceinline__ bool update_units(int parts, bool search, double& largest) const {
-    const int patterns = layer.patterns / count_units(layer);
+    const int patterns = layer.patterns / layer.count_units();
     bool is_active = false;
     LK_NO_UNROLL
-    for (int unit = threadIdx.x; unit < count_own_units(); unit += blockDim.x) {
+    for (int unit = threadIdx.x; unit < count_tile_units(); unit += blockDim.x) {
       if (!shared.active[unit]) continue;
       double norm = 0, step = 0, sum, count;
       LK_NO_UNROLL
@@ -337,7 +337,7 @@ struct Tile {
     const int lanes =
         tiling.lanes * (tiling.parts > 1 ? round_up_lanes(tiling.parts, kThreads / kWarp) : 1);
     LK_NO_UNROLL
-    for (int unit = threadIdx.x; unit < count_own_units(); unit += blockDim.x) {
+    for (int unit = threadIdx.x; unit < count_tile_units(); unit += blockDim.x) {
       const double norm = shared.norms[unit];
       shared.norms[unit] = layer.sum == Sum::diagonal
                                ? compute_clip_factor<S>(layer, norm)
@@ -346,9 +346,9 @@ struct Tile {
     __syncthreads();
     bool is_changed = false;
     LK_NO_UNROLL
-    for (int item = threadIdx.x / lanes; item < count_own_units() * runs;
+    for (int item = threadIdx.x / lanes; item < count_tile_units() * runs;
          item += blockDim.x / lanes) {
-      const int unit = item / runs, line = unit / count_units(layer);
+      const int unit = item / runs, line = unit / layer.count_units();
       const TapCount use = layer.disjoint_patterns ? table[item % (layer.patterns * runs)]
                                                    : TapCount{item % runs, 1};
       const auto threshold = Threshold<S>::split(shared.thresholds[unit]);
@@ -375,8 +375,8 @@ struct Tile {
     }
   }
 
-  // For values that are in shared memory: raises the layer's norm in `global` unless that is null,
-  // or stores partial sums if the lines have other chunks. If `search`, moves each line to its
+  // Sums the values in shared memory. Raises the layer's norm in `global` unless that is null, or
+  // stores partial sums if the lines have other chunks. If `search`, moves each line to its
   // nearest point, and returns whether that changed any.
   __device__ __forceinline__ bool process(const LayerTask& task, LayerTask* global,
                                           bool search) const {
@@ -386,8 +386,8 @@ struct Tile {
       if (tiling.chunks > 1) return store_partials(task, false), false;
       double largest = 0;
       const bool is_active = update_units(tiling.parts, search, largest);
-      if (is_first && global && int(threadIdx.x / kWarp * kWarp) < count_own_units()) {
-        largest = reduce_warp_maximum(largest, count_own_units());
+      if (is_first && global && int(threadIdx.x / kWarp * kWarp) < count_tile_units()) {
+        largest = reduce_warp_maximum(largest, count_tile_units());
         if (threadIdx.x % kWarp == 0) global->raise_norm(largest);
       }
       if (!search) return false;
@@ -407,17 +407,9 @@ __device__ __forceinline__ void copy_to_shared(Struct& to, const Struct& from,
          reinterpret_cast<const uint32_t*>(&from) + threadIdx.x, 4);
 }
 
-// All but the norm, which other blocks are raising.
+// Copies all fields but the norm, which other blocks are raising.
 __device__ __forceinline__ void copy_layer(LayerTask& to, const LayerTask& from) {
   copy_to_shared(to, from, offsetof(LayerTask, norm));
 }
-
-// A shared variable without a constructor, which CUDA does not allow.
-template <class Struct>
-struct alignas(Struct) Uninitialized {
-  char bytes[sizeof(Struct)];
-
-  __device__ __forceinline__ Struct& get() { return *reinterpret_cast<Struct*>(bytes); }
-};
 
 }  // namespace lipkern::cuda

@@ -19,8 +19,8 @@ struct SharedLayout {
 };
 
 struct Tiling {
-  int lines, length;  // Of one tile.
-  int pitch;          // Between the runs of `length` values in shared memory, one for each tap.
+  int lines, length;  // The extent of one tile.
+  int pitch;          // The distance between two taps' runs of `length` values in shared memory.
   int strips, chunks;
   int lanes, parts;  // A sum over one tile is split into `parts`, each taken by `lanes` threads.
   SharedLayout shared;
@@ -33,13 +33,9 @@ LK_INLINE int64_t count_lines(const Layer& layer) {
 LK_INLINE int64_t get_line_length(const Layer& layer) {
   return has_columns(layer) ? layer.rows : layer.channels;
 }
-// The thresholds of one row or channel.
-LK_INLINE int count_units(const Layer& layer) {
-  return layer.disjoint_patterns ? layer.patterns : 1;
-}
 
 inline SharedLayout arrange_shared(const Layer& layer, int lines, int pitch, int parts) {
-  const int sums = lines * layer.patterns * parts, units = lines * count_units(layer);
+  const int sums = lines * layer.patterns * parts, units = lines * layer.count_units();
   SharedLayout layout;
   layout.thresholds = 8 * sums;
   layout.norms = layout.thresholds + 8 * units;
@@ -51,7 +47,7 @@ inline SharedLayout arrange_shared(const Layer& layer, int lines, int pitch, int
   return layout;
 }
 
-// The smallest power of two that is at least `count`, up to `limit`.
+// Returns the smallest power of two that is at least `count`, up to `limit`.
 LK_INLINE int round_up_lanes(int64_t count, int limit) {
   int lanes = 1;
   while (lanes < count && lanes < limit) lanes *= 2;
@@ -77,10 +73,10 @@ inline Tiling create_tiling(const Layer& layer, int64_t lines, int64_t length) {
 constexpr int kSectorBytes = 32;  // The unit of an access to global memory.
 
 inline Tiling plan_tiles(const Layer& layer, Method method, int shared_limit) {
-  // Values in an ordinary tile: several blocks then share an SM, and hide each other's searches.
+  // An ordinary tile is small enough that several blocks share an SM and overlap their searches.
   const int64_t capacity = 24576 / get_element_size(get_compute_dtype(layer.dtype));
   const int64_t line_count = count_lines(layer), length = get_line_length(layer);
-  // Lines that make a row's segment a multiple of 4 elements, and at least `bytes` long.
+  // Returns how many lines make a row's segment a multiple of 4 elements, and at least `bytes`.
   const auto get_multiple = [&](int64_t bytes) {
     const int64_t width = layer.channels_last ? 1 : layer.taps;
     int64_t multiple = 1;
@@ -100,7 +96,8 @@ inline Tiling plan_tiles(const Layer& layer, Method method, int shared_limit) {
   // Only the nearest point needs whole lines, and only columns lose by them.
   if (method == Method::nearest || !has_columns(layer)) {
     const int64_t limit = method == Method::nearest ? shared_limit : kDefaultSharedBytes;
-    // A strip that shares its sectors with a neighbour is faster than a search in several blocks.
+    // If whole lines fit only in a strip narrower than a sector, that strip is used: a search in
+    // several chunks would read the weight again in each round.
     for (const int64_t segment_bytes : {kSectorBytes, 0}) {
       if (length * layer.taps > limit) break;
       const int64_t lines = fit_lines(capacity / (length * layer.taps), segment_bytes);

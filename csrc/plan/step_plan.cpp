@@ -16,32 +16,33 @@ namespace {
 
 // A parameter group's RuleConfig, which Python has validated.
 struct Group {
-  explicit Group(py::handle config, const char* rule)
+  Group(py::handle config, int rule_index)
       : lr(get_attribute(config, LK_NAME("lr")), {"lr"}),
-        sigma(get_attribute(config, LK_NAME("sigma")), {"sigma"}),
+        noise_level(get_attribute(config, LK_NAME("sigma")), {"sigma"}),
         state_names(get_attribute(config, LK_NAME("state_names"))),
         residual_name(get_attribute(config, LK_NAME("residual_name"))) {
     const auto get = [&](const char* name) { return config.attr(name).cast<double>(); };
     const py::object seed = get_attribute(config, LK_NAME("seed"));
     options = {lr.scalar,
-               sigma.scalar,
+               noise_level.scalar,
                get("weight_decay"),
                get("noise_eps"),
                seed.is_none() ? 0 : PyLong_AsUnsignedLongLongMask(seed.ptr()),
                get("maximize") != 0,
                get("decoupled_weight_decay") != 0,
                {}};
-    has_kernel = with_rule(rule, [&]<class Rule>(Rule) {
-      options.set_options(Rule::read_options(get));
+    // With a 16-bit parameter, a rule also uses the slot of any residual.
+    has_kernel = with_rule<BFloat16>(rule_index, [&]<class Rule>() {
+      std::ranges::transform(Rule::kOptions, options.rule_options, get);
+      const Rule rule = options.create_rule<Rule>({1, 0, 0, 0});
       size_t count = 0;
       for (int slot = 0; slot < kSlots; ++slot) {
-        if (uses_slot<Rule>(options, slot)) slots[count++] = slot;
+        if (rule.uses_slot(slot)) slots[count++] = slot;
       }
-      require_length("state_names", state_names.size(), count);
-      if (residual_name.is_none() == is_sampler<Rule>) {
-        throw py::value_error("residual_name must be set for a sampler, and for no other rule");
+      require_length("state_names", state_names.size(), count - Rule::kHasResidual);
+      if (residual_name.is_none() == Rule::kHasResidual) {
+        throw py::value_error("residual_name must be set if and only if the rule has a residual");
       }
-      if (is_sampler<Rule>) slots[count] = Sampler::kResidual;
     });
   }
 
@@ -59,7 +60,7 @@ struct Group {
     return std::ranges::all_of(buffers, [](py::handle x) { return x && is_plain_tensor(x); });
   }
 
-  ScalarView lr, sigma;
+  ScalarView lr, noise_level;
   py::list state_names;
   py::object residual_name;
   StepGroup options;
@@ -72,12 +73,12 @@ constexpr size_t kNoJob = SIZE_MAX;
 // The descriptors of one call.
 class StepBuilder {
  public:
-  StepBuilder(std::string rule, const py::list& configs, py::handle grad_scale,
+  StepBuilder(const std::string& rule, const py::list& configs, py::handle grad_scale,
               py::handle found_inf)
-      : rule_(std::move(rule)),
+      : rule_index_(get_rule_index(rule.c_str())),
         grad_scale_(grad_scale, {"grad_scale"}, 1),
         found_inf_(found_inf, {"found_inf"}) {
-    for (const py::handle config : configs) groups.emplace_back(config, rule_.c_str());
+    for (const py::handle config : configs) groups.emplace_back(config, rule_index_);
   }
 
   // Checks one parameter's tensors. False if no kernel takes them as they are.
@@ -167,7 +168,7 @@ class StepBuilder {
 
   // One call of the kernel for each device and dtype.
   void launch() {
-    Step step{rule_.c_str(), {}, {}, {}, {}, {}, {}, projection_};
+    Step step{rule_index_, {}, {}, {}, {}, {}, {}, projection_};
     step.layers.reserve(layers_.size());
     for (const Group& group : groups) step.groups.push_back(group.options);
     step.jobs.reserve(entries_.size());
@@ -184,7 +185,8 @@ class StepBuilder {
         }
         const size_t group = entry->job.group;
         step.groups[group].lr = copies_.get_scalar(groups[group].lr, entry->device);
-        step.groups[group].sigma = copies_.get_scalar(groups[group].sigma, entry->device);
+        step.groups[group].noise_level =
+            copies_.get_scalar(groups[group].noise_level, entry->device);
         append_jobs(*entry, step);
         entry->is_pending = false;
       }
@@ -243,7 +245,7 @@ class StepBuilder {
     }
   }
 
-  std::string rule_;
+  int rule_index_;
   ScalarView grad_scale_, found_inf_;
   ScalarCopies copies_;
   std::vector<Entry> entries_;
@@ -260,7 +262,7 @@ std::vector<int64_t> step_tensors(std::string rule, const py::list& configs,
                                   const std::vector<int64_t>& indices,
                                   const std::vector<int64_t>& offsets, py::handle grad_scale,
                                   py::handle found_inf) {
-  StepBuilder builder(std::move(rule), configs, grad_scale, found_inf);
+  StepBuilder builder(rule, configs, grad_scale, found_inf);
   require_length("group_sizes", group_sizes.size(), configs.size());
   size_t param_count = 0;
   for (size_t group = 0; group < group_sizes.size(); ++group) {
@@ -339,7 +341,7 @@ class StepPlan {
                           const py::dict& states, const py::list& records,
                           const std::vector<int64_t>& indices, py::handle grad_scale,
                           py::handle found_inf, py::handle fusion) {
-    StepBuilder builder(std::move(rule), configs, grad_scale, found_inf);
+    StepBuilder builder(rule, configs, grad_scale, found_inf);
     builder.reserve(records.size());
     py::list params;
     std::vector<py::object> grads;  // Alive while the kernels run without the GIL.

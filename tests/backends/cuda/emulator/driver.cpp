@@ -1,5 +1,6 @@
 // Runs every CUDA kernel on awkward shapes, for the sanitizers to watch. Each array is a heap block
 // of exactly its size, so that a step outside it is seen. Values are checked by the Python tests.
+#include <algorithm>
 #include <cstdio>
 #include <memory>
 
@@ -27,12 +28,22 @@ void* create_ones(Dtype dtype, int64_t size, int shift = 0) {
   });
 }
 
-template <class Rule>
-void run_step(typename Rule::Options options, Dtype dtype, const std::vector<int64_t>& sizes) {
-  Step step{Rule::kName, dtype, {}, {}, {StepGroup{}}, {}, {}, {}};
+bool uses_slot(const Step& step, int slot) {
+  bool is_used = false;
+  with_storage(step.dtype, [&]<class T>(T) {
+    with_rule<T>(step.rule_index, [&]<class Rule>() {
+      is_used = step.groups[0].create_rule<Rule>({1, 0, 0, 0}).uses_slot(slot);
+    });
+  });
+  return is_used;
+}
+
+void run_step(const char* rule, std::initializer_list<double> options, Dtype dtype,
+              const std::vector<int64_t>& sizes) {
+  Step step{get_rule_index(rule), dtype, {}, {}, {StepGroup{}}, {}, {}, {}};
   step.grad_scale.value = 1;
-  step.groups[0].lr.value = step.groups[0].sigma.value = step.groups[0].weight_decay = 0.1;
-  step.groups[0].set_options(options);
+  step.groups[0].lr.value = step.groups[0].noise_level.value = step.groups[0].weight_decay = 0.1;
+  std::ranges::copy(options, step.groups[0].rule_options);
   for (const int64_t size : sizes) {
     // Aligned, misaligned, and a shard that spans two chunks with a gradient of another dtype.
     const int kind = step.jobs.size() % 3;
@@ -44,9 +55,7 @@ void run_step(typename Rule::Options options, Dtype dtype, const std::vector<int
     job.layer = -1;
     job.offset = kind == 2 ? 2047 : 0;
     for (int slot = 0; slot < kSlots; ++slot) {
-      const bool is_residual = is_sampler<Rule> && slot == Sampler::kResidual;
-      if (!uses_slot<Rule>(step.groups[0], slot) && !is_residual) continue;
-      job.state[slot] = create_ones(get_compute_dtype(dtype), size);
+      if (uses_slot(step, slot)) job.state[slot] = create_ones(get_compute_dtype(dtype), size);
     }
     job.step = static_cast<double*>(create_ones(Dtype::float64, 1));
     step.jobs.push_back(job);
@@ -57,17 +66,17 @@ void run_step(typename Rule::Options options, Dtype dtype, const std::vector<int
 void run_steps() {
   const std::vector<int64_t> sizes = {4099, 7, 6, 0, 1, 4, 8};
   for (const bool all_slots : {false, true}) {
-    const double momentum = all_slots ? 0.9 : 0;
-    run_step<Adam>({0.9, 0.99, 1e-8, all_slots}, kDtypes[all_slots], sizes);
-    run_step<RMSprop>({0.99, momentum, 1e-8, all_slots}, kDtypes[2 + all_slots], sizes);
-    run_step<Adadelta>({0.9, 1e-6}, kDtypes[all_slots], sizes);
-    run_step<SGD>({momentum, 0, all_slots}, kDtypes[2 + all_slots], sizes);
-    run_step<SGLD>({momentum, 0.99, 1e-8, 10, all_slots}, kDtypes[2 * all_slots], sizes);
-    run_step<SGHMC>({momentum, 0.9}, kDtypes[1 + 2 * all_slots], sizes);
+    const double momentum = all_slots ? 0.9 : 0, flag = all_slots;
+    run_step("adam", {0.9, 0.99, 1e-8, flag}, kDtypes[all_slots], sizes);
+    run_step("rmsprop", {0.99, momentum, 1e-8, flag}, kDtypes[2 + all_slots], sizes);
+    run_step("adadelta", {0.9, 1e-6}, kDtypes[all_slots], sizes);
+    run_step("sgd", {momentum, 0, flag}, kDtypes[2 + all_slots], sizes);
+    run_step("sgld", {momentum, 0.99, 1e-8, 10, flag}, kDtypes[2 * all_slots], sizes);
+    run_step("sghmc", {momentum, 0.9}, kDtypes[1 + 2 * all_slots], sizes);
   }
   std::vector<int64_t> many(400, 0);  // More tensors than one launch takes.
   many.front() = many[192] = many.back() = 5;
-  run_step<Adam>({0.9, 0.99, 1e-8, true}, Dtype::float32, many);
+  run_step("adam", {0.9, 0.99, 1e-8, 1}, Dtype::float32, many);
 }
 
 struct Shape {
@@ -97,7 +106,7 @@ void run_projection(const std::vector<Shape>& shapes, int variant, Method method
   static const TapCount disjoint[2][2] = {{{0, 1}, {2, 1}}, {{1, 1}, {0, 0}}};
   std::vector<float> norms(shapes.size());
   std::vector<int64_t> counts(2 * shapes.size());
-  Step step{SGD::kName,
+  Step step{get_rule_index("sgd"),
             kDtypes[variant],
             {},
             {},
@@ -105,7 +114,7 @@ void run_projection(const std::vector<Shape>& shapes, int variant, Method method
             {},
             {},
             {norms.data(), Dtype::float32, true, method, counts.data(), {}, nullptr}};
-  step.grad_scale.value = step.groups[0].lr.value = step.groups[0].sigma.value = 1;
+  step.grad_scale.value = step.groups[0].lr.value = step.groups[0].noise_level.value = 1;
   for (const Shape& shape : shapes) {
     Layer layer = create_layer(shape, step.dtype);
     layer.slot = int32_t(step.layers.size());
