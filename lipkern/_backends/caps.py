@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._utils.capture import is_capturing
+from .._utils.compat import is_capturing
 from .._utils.upload import upload_indices, upload_values
 
 

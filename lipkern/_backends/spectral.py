@@ -16,7 +16,7 @@ from .. import _C
 from .._core.geometry import Geometries
 from .._core.layout import find_owners, get_compute_dtype
 from .._core.linear_operator import Operator, get_gather_table, get_operator
-from .._utils.capture import refuse_capture
+from .._utils.compat import refuse_capture
 from .._utils.upload import upload_indices
 from . import dispatch
 from .caps import CapTable

@@ -20,8 +20,14 @@ from .._projections.layer_state import LayerState
 from .._projections.metrics import Metrics
 from .._projections.plan import Fusion, ProjectionPlan
 from .._projections.reflection import Reflection, require_reflection
-from .._utils.capture import refuse_capture
-from .._utils.compat import disable_dynamo, has_dtensor, is_abstract, is_distributed, is_tracing
+from .._utils.compat import (
+    disable_dynamo,
+    has_dtensor,
+    is_abstract,
+    is_distributed,
+    is_tracing,
+    refuse_capture,
+)
 from .adapters import create_state_batches, list_layers, measure_batches
 from .attachment import AttachedProjection, Attachment, Attachments, list_parameters
 from .caps import Caps, MaxNorm

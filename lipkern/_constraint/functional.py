@@ -21,8 +21,7 @@ from .._projections.base import Batch, ConstraintSet, merge_norms, run_batches, 
 from .._projections.batches import apply_repeat_factors, list_repeat_factors
 from .._projections.lines import LineProjection
 from .._projections.spectral import SpectralProjection
-from .._utils.capture import is_capturing
-from .._utils.compat import has_tangent, is_distributed, is_tracing
+from .._utils.compat import has_tangent, is_capturing, is_distributed, is_tracing
 from .adapters import create_adapted_batches, measure_batches
 from .caps import check_cap
 

@@ -1,4 +1,4 @@
-"""How a tensor's elements are arranged in memory, and which tensors share them."""
+"""How a tensor's elements are stored: their dtype, their order, and which tensors share them."""
 
 import functools
 import itertools
@@ -43,6 +43,25 @@ def allocate_norms(weights: Sequence[Tensor]) -> Tensor:
 
 def get_widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+def get_margin(weight: Tensor) -> float:
+    """`kMargin` of csrc/common/sums.h."""
+    return 2.0**-44 if weight.dtype == torch.float64 else 2.0**-21
+
+
+def round_to_dtype(values: Tensor, dtype: torch.dtype, dither: Tensor | int = 0) -> Tensor:
+    """Rounds toward zero, or stochastically with a uniform 16-bit `dither`."""
+    if dtype.itemsize > 2:
+        return values
+    dropped = 16 if dtype == torch.bfloat16 else 13
+    bits = values.view(torch.int32) + (dither >> (16 - dropped))
+    rounded = (bits >> dropped << dropped).int().view(torch.float32)
+    if dtype == torch.float16:  # Its subnormals are evenly spaced.
+        units = ((values.abs().clamp(max=1) * 2.0**40).long() + dither) >> 16
+        subnormal = (units.float() * 2.0**-24).copysign(values)
+        rounded = torch.where(values.abs() < 2.0**-14, subnormal, rounded)
+    return torch.where(values.isnan(), values, rounded).to(dtype)
 
 
 def require_writable(tensors: Sequence[Tensor], role: str) -> None:

@@ -25,8 +25,7 @@ from .._projections.base import (
     select_items,
 )
 from .._projections.convergence import converge_norms
-from .._utils.capture import refuse_capture
-from .._utils.compat import disable_dynamo, increment_versions
+from .._utils.compat import disable_dynamo, increment_versions, refuse_capture
 from .._utils.upload import upload_indices
 from .shards import gather_rows, list_shards
 

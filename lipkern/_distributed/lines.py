@@ -22,8 +22,7 @@ from .._core.layout import get_compute_dtype, get_widest_dtype
 from .._ops.projections import dispatch_if_needed
 from .._projections.base import ConstraintSet, Projection
 from .._projections.lines import LineProjection, upload_patterns
-from .._utils.capture import refuse_capture
-from .._utils.compat import disable_dynamo, increment_versions
+from .._utils.compat import disable_dynamo, increment_versions, refuse_capture
 from .._utils.upload import upload_indices
 from .ranks import broadcast_tensors, sum_tensors
 from .shards import Shard, get_local, list_shards

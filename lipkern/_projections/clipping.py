@@ -8,9 +8,14 @@ from torch import Tensor
 
 from .._backends import spectral
 from .._backends.lanczos_config import LanczosConfig, TrackingOptions, create_tracking_config
-from .._backends.reference import scale as reference
 from .._backends.scale import check_weights, count_hits_, scale_
-from .._core.layout import find_owners, get_compute_dtype, get_widest_dtype
+from .._core.layout import (
+    find_owners,
+    get_compute_dtype,
+    get_margin,
+    get_widest_dtype,
+    round_to_dtype,
+)
 from .._core.linear_operator import Operator, list_tap_sets
 from .._utils.compat import increment_versions
 from .base import ConstraintSet, select_items
@@ -71,10 +76,11 @@ def _scale_groups_(
     weights, _, geometries, *_, caps = constraint_set
     config = LanczosConfig(weights[0].new_zeros((), dtype=torch.int64), jitter)
     estimates = spectral.get_plan(weights, geometries).advance(weights, vectors, [], config)
-    group_norms = estimates.groups[:, 0].split(list(map(len, vectors)))
-    for weight, norms, cap in zip(weights, group_norms, caps, strict=True):
-        groups_last = weight.detach().unflatten(0, (len(norms), -1)).movedim(0, -1)
-        reference.scale_(groups_last, norms, cap * cap_ratio, True)
+    groups, group_caps = [], []
+    for weight, vector, cap in zip(weights, vectors, caps, strict=True):
+        groups += weight.detach().unflatten(0, (len(vector), -1)).unbind()
+        group_caps += [cap * cap_ratio] * len(vector)
+    scale_(groups, estimates.groups[:, 0].contiguous(), group_caps, None, None)
 
 
 def _clip_windows_(operator: Operator, weight: Tensor, cap: float, ratio: float) -> None:
@@ -88,12 +94,12 @@ def _clip_windows_(operator: Operator, weight: Tensor, cap: float, ratio: float)
     is_changed = torch.zeros_like(wide, dtype=torch.bool)
     for taps in list_tap_sets(operator.window):
         part = wide[..., taps]
-        clipped = _clip_matrices(part.flatten(2), cap * (1 - reference.get_margin(weight)), ratio)
+        clipped = _clip_matrices(part.flatten(2), cap * (1 - get_margin(weight)), ratio)
         total[..., taps] += clipped.reshape(part.shape)
         is_changed[..., taps] |= clipped.reshape(part.shape) != part
         counts[taps] += 1
     result = torch.where(is_changed, total / counts, wide).to(get_compute_dtype(weight))
-    weight.copy_(reference.round_to_dtype(result, weight.dtype).view(weight.shape))
+    weight.copy_(round_to_dtype(result, weight.dtype).view(weight.shape))
 
 
 def _clip_matrices(matrices: Tensor, cap: float, ratio: float) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._backends import spectral
 from .._backends.lanczos_config import LanczosConfig
 from .._C import MAX_ITERATIONS
-from .._utils.capture import refuse_capture
+from .._utils.compat import refuse_capture
 from .base import ConstraintSet
 
 _MAX_RESTARTS = 200

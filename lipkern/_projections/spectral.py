@@ -17,8 +17,7 @@ from .._backends.scale import count_hits_
 from .._core.geometry import Geometry, Layer
 from .._core.layout import get_compute_dtype, require_writable
 from .._core.linear_operator import get_operator
-from .._utils.capture import is_capturing
-from .._utils.compat import increment_versions
+from .._utils.compat import increment_versions, is_capturing
 from .base import Projection, TrackingState
 from .clipping import clip_
 from .convergence import converge_norms

@@ -44,6 +44,21 @@ def is_tracing() -> bool:
     )
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is recording the current stream of `device`."""
+    if device.type != "cuda" or not torch.cuda.is_initialized():
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(device: torch.device, action: str, remedy: str = "") -> None:
+    """The default `remedy` is for work that only a first call does."""
+    if is_capturing(device):
+        remedy = remedy or "make the same call once before the capture, with the same tensors"
+        raise RuntimeError(f"lipkern cannot {action} while a CUDA graph is captured: {remedy}")
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether its class overrides `__torch_dispatch__`, so that it has no memory of its own."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

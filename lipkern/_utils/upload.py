@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .capture import is_capturing, refuse_capture
+from .compat import is_capturing, refuse_capture
 
 # Each table starts a cache line, which also gives all of them one Triton specialisation.
 _ALIGNMENT_BYTES = 128

@@ -9,8 +9,7 @@ from torch import Tensor
 from .._core.layout import get_compute_dtype, is_dense
 from .._distributed.shards import gather_rows, get_shard
 from .._projections.reflection import Chain, Reflection
-from .._utils.capture import refuse_capture
-from .._utils.compat import copy_tensors_, is_dtensor
+from .._utils.compat import copy_tensors_, is_dtensor, refuse_capture
 
 
 class Chains:

@@ -13,8 +13,7 @@ from .._distributed.fsdp import refuse_fsdp1
 from .._distributed.step import localize_job
 from .._ops.step import run_jobs
 from .._projections.plan import Fusion
-from .._utils.capture import refuse_capture
-from .._utils.compat import increment_versions, is_abstract, is_dtensor, is_tracing
+from .._utils.compat import increment_versions, is_abstract, is_dtensor, is_tracing, refuse_capture
 from ._history import StepHistory
 from ._state import complete_state
 

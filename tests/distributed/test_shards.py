@@ -52,7 +52,7 @@ from worlds import (
 
 import lipkern
 from lipkern._distributed import gathering
-from lipkern._utils import capture
+from lipkern._utils import compat
 from lipkern.optim import LangevinAdam, LangevinSGD
 
 
@@ -300,7 +300,7 @@ def test_a_projection_that_a_cuda_graph_cannot_record_names_the_remedy(world, p)
     optimizer, constraint = attach_constraint(model, p, "nearest")
     run_sharded_steps(optimizer, range(2))
     with (
-        mock.patch.object(capture, "is_capturing", return_value=True),
+        mock.patch.object(compat, "is_capturing", return_value=True),
         pytest.raises(RuntimeError, match=r"shards.* is captured: run such a step eagerly"),
     ):
         constraint.project()

@@ -22,7 +22,7 @@ from torch import nn
 
 from lipkern import Constraint, operator_norm, project_
 from lipkern._projections import lines
-from lipkern._utils import capture, upload
+from lipkern._utils import compat, upload
 
 BUSY_CYCLES = 10**9  # Half a second, far longer than the host needs to queue an upload.
 STREAM_POOL_SIZE = 32  # torch.cuda.Stream() hands out this many streams in turn.
@@ -132,7 +132,7 @@ FIRST_CALLS = {
 def record_graph(call, device):
     """The CPU only simulates a capture."""
     if device.type == "cpu":
-        with mock.patch.object(capture, "is_capturing", return_value=True):
+        with mock.patch.object(compat, "is_capturing", return_value=True):
             return call()
     marker = torch.zeros((), device=device)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):

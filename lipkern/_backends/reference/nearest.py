@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..._core.geometry import DIAGONAL, TWO_TO_INF, Geometry, Layer, Norm
-from ..._core.layout import get_compute_dtype, get_widest_dtype
+from ..._core.layout import get_compute_dtype, get_margin, get_widest_dtype, round_to_dtype
 from .lines import has_disjoint_patterns, has_row_lines, sum_lines, sum_patterns
-from .scale import get_margin, round_to_dtype, scale_
+from .scale import scale_
 
 
 class LineSearch:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._core.layout import get_compute_dtype
+from ..._core.layout import get_compute_dtype, round_to_dtype
 from ..._core.rule_config import RuleConfig
 from .noise import generate_dither, generate_normal
-from .scale import NEAREST_DITHER, round_to_dtype
+
+_NEAREST_DITHER = 0x8000
 
 
 def update_parameter_(
@@ -41,7 +42,7 @@ def update_parameter_(
     xi = generate_normal(*stream, param.device).to(theta.dtype) if sigma and lr > 0 else 0
     theta = config.update(theta, grad, state, step, xi)
     if residual is not None:
-        residual.copy_(theta - param.copy_(round_to_dtype(theta, param.dtype, NEAREST_DITHER)))
+        residual.copy_(theta - param.copy_(round_to_dtype(theta, param.dtype, _NEAREST_DITHER)))
         return
     dither = generate_dither(*stream, param.device) if param.itemsize == 2 else 0
     param.copy_(round_to_dtype(theta, param.dtype, dither))

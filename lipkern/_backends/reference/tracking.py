@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..._core.layout import get_compute_dtype
+from ..._core.layout import get_compute_dtype, round_to_dtype
 from ..._core.linear_operator import Operator
 from ..lanczos_config import CONTINUE, TEST_OR_CLIP, Estimates, LanczosConfig, get_limits
 from .clipping import clip_convolution, clip_matrix
@@ -20,7 +20,6 @@ from .lanczos import (
     hash_indices,
     perturb,
 )
-from .scale import round_to_dtype
 
 BELOW_CAP = 1 - 2.0**-22
 """A norm within the resolution is reported as this times the cap, also after rounding."""
