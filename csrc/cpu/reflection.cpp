@@ -10,7 +10,7 @@ namespace lipkern::LK_ISA {
 namespace {
 
 // The elements of one task. Neighbouring columns share cache lines, so a task has at least 16.
-constexpr int64_t kReflectionTaskSize = 1 << 14, kMinReflectionTaskLines = 16;
+constexpr int64_t kReflectionTaskSize = 1 << 14, kMinReflectionTaskWidth = 16;
 
 template <class S>
 class LineCopy {
@@ -81,7 +81,7 @@ class LineCopy {
  private:
   static void copy_run(S* to, int64_t to_stride, const S* from, int64_t from_stride,
                        int64_t count) {
-    if (to_stride == from_stride) return void(std::copy_n(from, count, to));
+    if (to_stride == 1 && from_stride == 1) return void(std::copy_n(from, count, to));
     for (int64_t i = 0; i < count; ++i) to[i * to_stride] = from[i * from_stride];
   }
 
@@ -113,29 +113,73 @@ void reflect_line_range(const ReflectedLayer& task, int64_t begin, int64_t end) 
   }
 }
 
+// Reflects channels [begin, end) of one group's columns. They are first packed into a narrow layer,
+// since the elements of a wide layer's column compete for one cache set.
+template <class S>
+void reflect_channel_range(const ReflectedLayer& task, int64_t group, int64_t begin, int64_t end) {
+  const Layer& layer = task.layer;
+  ReflectedLayer packed = task;
+  packed.layer.groups = 1;
+  packed.layer.channels = end - begin;
+  const int64_t size = packed.layer.size(), channel_size = layer.channels_last ? 1 : layer.taps;
+  const int64_t run = (end - begin) * channel_size, stride = layer.channels * channel_size;
+  const int64_t first = group * layer.rows * layer.width() + begin * channel_size;
+  static thread_local Buffer<S> buffer;
+  S* const memory = buffer.reserve(4 * size);
+  const auto pack = [&](const void* source, int index) -> S* {
+    if (!source) return nullptr;
+    for (int64_t i = 0; i < size / run; ++i) {
+      std::copy_n(static_cast<const S*>(source) + first + i * stride, run,
+                  memory + index * size + i * run);
+    }
+    return memory + index * size;
+  };
+  const auto unpack = [&](const void* source, void* target) {
+    for (int64_t i = 0; target && i < size / run; ++i) {
+      std::copy_n(static_cast<const S*>(source) + i * run, run,
+                  static_cast<S*>(target) + first + i * stride);
+    }
+  };
+  packed.layer.weight = pack(layer.weight, 0);
+  packed.start = pack(task.start, 1);
+  packed.momentum = pack(task.momentum, 2);
+  packed.preconditioner = pack(task.preconditioner, 3);
+  reflect_line_range<S>(packed, 0, LineLayout::count_lines(packed.layer));
+  unpack(packed.layer.weight, layer.weight);
+  unpack(packed.momentum, task.momentum);
+}
+
 }  // namespace
 
 void reflect(const Context& context, const std::vector<ReflectedLayer>& layers, const double*) {
-  struct Range {
+  struct Range {  // Channels if the lines are columns, and otherwise rows.
     const ReflectedLayer* task;
-    int64_t begin, end;
+    int64_t group, begin, end;
   };
   std::vector<Range> ranges;
   int64_t element_count = 0;
   for (const ReflectedLayer& task : layers) {
-    const int64_t line_count = LineLayout::count_lines(task.layer), size = task.layer.size();
-    if (line_count == 0) continue;
-    const int64_t step = std::max(kReflectionTaskSize * line_count / size, kMinReflectionTaskLines);
-    for (int64_t begin = 0; begin < line_count; begin += step) {
-      ranges.push_back({&task, begin, std::min(begin + step, line_count)});
+    const Layer& layer = task.layer;
+    if (layer.size() == 0) continue;
+    const int64_t count = layer.sum == Sum::columns ? layer.channels : layer.rows;
+    const int64_t step = std::max(kReflectionTaskSize * count * layer.groups / layer.size(),
+                                  kMinReflectionTaskWidth);
+    for (int64_t group = 0; group < layer.groups; ++group) {
+      for (int64_t begin = 0; begin < count; begin += step) {
+        ranges.push_back({&task, group, begin, std::min(begin + step, count)});
+      }
     }
-    element_count += size;
+    element_count += layer.size();
   }
   const int threads = element_count < 2 * kReflectionTaskSize ? 1 : context.threads;
   parallel_tasks(threads, int64_t(ranges.size()), [&](int64_t index) {
-    const auto& [task, begin, end] = ranges[index];
-    (task->layer.dtype == Dtype::float64 ? reflect_line_range<double>
-                                         : reflect_line_range<float>)(*task, begin, end);
+    const Range& range = ranges[index];
+    const auto run = [&]<class S>(S) {
+      if (range.task->layer.sum != Sum::columns)
+        return reflect_line_range<S>(*range.task, range.begin, range.end);
+      reflect_channel_range<S>(*range.task, range.group, range.begin, range.end);
+    };
+    range.task->layer.dtype == Dtype::float64 ? run(double{}) : run(float{});
   });
 }
 

@@ -163,8 +163,8 @@ class Sampler(LangevinOptimizer):
         }
         self._chains.save_starts(list(configs), self.state)
 
-        def get_preconditioner(param: Tensor) -> Tensor | None:
-            return configs[param].compute_preconditioner(state := self.state[param], state["step"])
+        def get_preconditioner(param: Tensor, state: Any) -> Tensor | None:
+            return configs[param].compute_preconditioner(state, state["step"])
 
         return lambda: self._chains.reflect_(reflections, self.state, get_preconditioner)
 

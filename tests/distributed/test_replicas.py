@@ -40,7 +40,7 @@ from worlds import (
 
 import lipkern
 from lipkern._distributed.ranks import Ranks, sum_tensors
-from lipkern.optim import LangevinAdam, LangevinSGD, layer_langevin
+from lipkern.optim import SGHMC, LangevinAdam, LangevinSGD, layer_langevin
 
 
 def run_training(model, optimizer, world, steps=4):
@@ -250,6 +250,26 @@ def test_zero_with_added_groups_and_a_resume_is_the_plain_optimiser(world, name)
     resumed.load_state_dict(model.state_dict())
     optimizer.load_state_dict(saved)
     assert_same(run_steps(optimizer, [2, 3]), run_steps(make(zero=False)[1], 4))
+
+
+@parametrize_world(THREE, SHARED_GPU)
+def test_capped_samplers_of_replicas_and_of_zero_are_reflected_alike(world):
+    def run(uses_zero):
+        model = make_small_model(world.device)
+        lipkern.Constraint(model, 0.2, INF, method="rescale").project()
+        model[1].running_var.fill_(1 + world.rank)
+        options = {"lr": 0.01, "temperature": 1.0, "seed": 3}
+        if uses_zero:
+            sampler = ZeroRedundancyOptimizer(list(model.parameters()), SGHMC, **options)
+        else:
+            sampler = SGHMC(model.parameters(), **options)
+        lipkern.Constraint(model, 0.25, INF).attach(sampler)
+        run_steps(sampler, 3)
+        assert model[1].weight.abs().max() < 0.2499
+        return list(model.parameters())
+
+    assert_same(parameters := run(uses_zero=True), run(uses_zero=False))
+    assert_same_on_every_rank(parameters)
 
 
 @parametrize_world(TWO)

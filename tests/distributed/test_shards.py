@@ -145,6 +145,26 @@ def test_sharded_samplers_follow_one_process(world, name, dtype):
 
 
 @parametrize_world(THREE, SHARED_GPU)
+@every_line_norm
+@pytest.mark.parametrize(("name", "dtype"), [("pSGLD", torch.float64), ("SGHMC", torch.bfloat16)])
+def test_capped_samplers_on_shards_follow_one_process(world, p, name, dtype):
+    layers = [nn.Conv1d(4, 10, 3, 2, groups=2), nn.BatchNorm1d(7), nn.GRU(3, 2), nn.Linear(5, 7)]
+    model = randomize_parameters(nn.Sequential(*layers)).to(world.device, dtype)
+    lipkern.Constraint(model, 0.5, p, method="rescale").project()
+    results = []
+    for each, run in (
+        (make_sharded_copy(model, world.mesh), run_sharded_steps),
+        (model, run_steps),
+    ):
+        sampler = make_sampler(name, each.parameters(), temperature=5.0)
+        (constraint := lipkern.Constraint(each, 0.6, p)).attach(sampler)
+        results.append((run(sampler, range(2)), constraint.get_metrics().hit_rates))
+    assert_shards_close(results[0][0], results[1][0], atol=4 * torch.finfo(dtype).eps + 1e-9)
+    assert_same(results[0][1], results[1][1])
+    assert results[1][1].sum() >= 2
+
+
+@parametrize_world(THREE, SHARED_GPU)
 @every_p
 @every_method
 def test_blocks_transposes_and_gains_on_shards_follow_one_process(world, p, method):

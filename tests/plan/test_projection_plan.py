@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import sys
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ from support import (
     LAYOUTS,
     absolute_sums,
     assert_same,
+    every_method,
     every_p,
     make_input_batch,
     make_small_model,
@@ -187,3 +190,31 @@ def test_plans_do_not_retain_a_model():
     del model
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def list_executed_files(call):
+    """Returns the paths within the package of the files whose functions `call` enters."""
+    root, paths = Path(functional.__file__).parents[1], set()
+    sys.setprofile(lambda frame, *_: paths.add(Path(frame.f_code.co_filename)))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return {str(path.relative_to(root)) for path in paths if path.is_relative_to(root)}
+
+
+@every_method
+def test_a_repeated_l2_projection_runs_in_few_files_and_none_for_sharding(method):
+    model = make_small_model()
+
+    def project():
+        for parameter in model.parameters():
+            parameter.data.mul_(2)
+        project_(
+            [model[0], model[1], model[4]], 0.25, 2, method=method, input_sizes=[6, None, None]
+        )
+
+    first_files, files = list_executed_files(project), list_executed_files(project)
+    assert "_projections/spectral.py" in files
+    assert len(files) <= 12
+    assert not [path for path in first_files if path.startswith("_distributed")]
