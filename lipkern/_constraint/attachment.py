@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
 from .._projections.layer_state import LayerState
-from .._projections.plan import Fusion
+from .._projections.plan import Fusion, Owners
 from .._projections.reflection import Reflection
 from .._utils.compat import ends_with_step_hooks
 from .caps import format_names
@@ -77,8 +77,9 @@ class Attachments:
         self._by_handle: OrderedDict[int, list[Attachment]] = OrderedDict()
         self._assigned: dict[int, list[Attachment]] = {}
         self._parameter_ids: list[list[int]] = []
-        """Empty for a single optimiser, which projects every layer whatever it holds."""
+        """It is empty for a single optimiser, which projects every layer whatever it holds."""
         self._reported_names: set[str] = set()
+        self.needs_report = False
 
     @override
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,29 +123,29 @@ class Attachments:
                 distinct.append(each)
         return distinct
 
-    def _find_owners(
-        self, model: nn.Module, states: Sequence[LayerState]
-    ) -> list[tuple[Attachment, ...]]:
-        """For each layer, the attachments whose step writes its weight."""
+    def _find_owners(self, model: nn.Module, states: Sequence[LayerState]) -> Owners:
+        """Returns, for each layer, the attachments whose step writes its weight."""
         attachments, model_parameters = self._list_distinct(), set[Tensor](model.parameters())
         ties = {each: Ties((x, each) for x in each.list_parameters()) for each in attachments}
-        return [
-            tuple(each for each in attachments if ties[each].find(weight))
-            or tuple(each for each in attachments if each.may_update_copy(weight, model_parameters))
-            for weight in (state.get_parameter() for state in states)
-        ]
+        owners = {}
+        for state in states:
+            weight = state.get_parameter()
+            found = [each for each in attachments if ties[each].find(weight)]
+            found = found or [x for x in attachments if x.may_update_copy(weight, model_parameters)]
+            owners[state] = tuple(found)
+        return owners
 
-    def assign_layers(
-        self, model: nn.Module, states: Sequence[LayerState]
-    ) -> list[tuple[Attachment, ...]]:
-        """For each layer, the attachments that project it: its owners, or else the last one."""
+    def assign_layers(self, model: nn.Module, states: Sequence[LayerState]) -> Owners:
+        """Returns the attachments that project each layer: its owners, or else the last one."""
+        self.needs_report = True
         self._assigned = dict(self._by_handle)
         self._parameter_ids = self._list_parameter_ids() if len(self.list_all()) > 1 else []
         last = tuple(self._list_distinct()[-1:])
-        return [owners or last for owners in self._find_owners(model, states)]
+        return {state: owners or last for state, owners in self._find_owners(model, states).items()}
 
     def report_unowned(self, model: nn.Module, states: Sequence[LayerState]) -> None:
-        pairs = zip(states, self._find_owners(model, states), strict=True)
+        self.needs_report = False
+        pairs = self._find_owners(model, states).items()
         unowned = dict.fromkeys(state.name for state, owners in pairs if not owners)
         if names := [name for name in unowned if name not in self._reported_names]:
             self._reported_names.update(names)
@@ -246,7 +247,7 @@ def _wrap_step(
 
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal depth
-        if self is not optimizer:  # A copy, which is not attached.
+        if self is not optimizer:  # A copy of the optimiser is not attached.
             return type(self).step(self, *args, **kwargs)
         if attached:  # It may not be a torch optimiser, whose step runs the global hooks.
             notify_step(_unwrap_framework(self))

@@ -73,8 +73,8 @@ class Caps:
 
     def has_keys_of(self, other: "Caps") -> bool:
         """Whether both select the same maps by the same keys, in any model."""
-        own, others = ([(k, cap is None) for k, cap in x.by_key.items()] for x in (self, other))
-        return own == others
+        first, second = ([(k, cap is None) for k, cap in x.by_key.items()] for x in (self, other))
+        return first == second
 
     def get_tightest(self, keys: Iterable[Key]) -> float:
         return min(map(self.by_key.__getitem__, keys))  # type: ignore[type-var, return-value]
@@ -141,6 +141,6 @@ def _get_hint(key: str, tiers: Mapping[Tier, Mapping[str, None]]) -> str:
     layers = [x for x in (*tiers[Tier.DEFAULT], *tiers[Tier.OPTIONAL]) if not x.endswith(".")]
     if any(name.startswith(f"{key}.") for name in layers):
         return f"for the layers inside it, use '{key}.*'"
-    if own := [name for name in tiers[Tier.PARAMETER] if name.startswith(f"{key}.")]:
-        return f"its parameters can be named: {format_names(own)}"
+    if parameters := [name for name in tiers[Tier.PARAMETER] if name.startswith(f"{key}.")]:
+        return f"its parameters can be named: {format_names(parameters)}"
     return f"the layers are {format_names(layers)}"

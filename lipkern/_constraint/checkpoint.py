@@ -1,5 +1,6 @@
 """The stored format of a constraint's state."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,6 @@ from .._layers.batch_norm import BATCH_NORM
 from .._layers.convolution import CONV
 from .._projections.layer_state import LayerState
 from .._utils.compat import tree_map_only
-from .relative import check_reference_norms
 from .selection import Selection
 from .state import list_shapes
 
@@ -19,13 +19,13 @@ _FORMAT = 2
 
 
 def _key_states(states: Sequence[LayerState]) -> dict[str, LayerState]:
-    """By layer name, which a convolution in l2 follows with its sizes."""
+    """A key is the layer's name, followed by its input size for a convolution in l2."""
     keyed: dict[str, LayerState] = {}
     for state in states:
         size, extra = state.spec.geometry.input_size, state.spec.geometry.output_padding
         parts = [] if size is None else [size, extra] if any(extra) else [size]
         key = "@".join([state.name, *("x".join(map(str, part)) for part in parts)])
-        while key in keyed:  # The same weight at the same size, with other options.
+        while key in keyed:  # One weight may be applied at one size with several options.
             key += "@"
         keyed[key] = state
     return keyed
@@ -85,6 +85,14 @@ def _check_options(saved: Mapping[str, Any], p: Norm, relative: bool) -> None:
         )
 
 
+def check_reference_norms(norms: Mapping[str, Any]) -> None:
+    for name, norm in norms.items():
+        if not isinstance(norm, float) or not 0 <= norm < math.inf:
+            raise ValueError(
+                f"relative=True needs a finite norm for each layer, but {name!r} has {norm}"
+            )
+
+
 def _check_references(norms: Any, projected_names: Sequence[str]) -> None:
     """A layer has no reference only if it was frozen or new when the state was saved."""
     if not isinstance(norms, Mapping):
@@ -124,7 +132,7 @@ def load_states(
     if relative:
         projected = [keyed[key].name for key, layer in layers.items() if layer["counts"][1]]
         _check_references(saved["reference_norms"], projected)
-    for key, layer in layers.items():  # In place, so that a captured CUDA graph sees the values.
+    for key, layer in layers.items():  # This writes in place, so a captured CUDA graph sees it.
         keyed[key].counts.copy_(layer["counts"])
         for name, value in (tracking := keyed[key].tracking).items():
             tracking[name] = (

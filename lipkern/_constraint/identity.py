@@ -11,7 +11,7 @@ from .selection import CappedMap, Selection
 
 @dataclasses.dataclass(eq=False)
 class MapIdentity:
-    """One object for each map, for as long as a constraint knows it. Its fields are the latest."""
+    """Stays the same object for as long as a constraint knows the map. Its fields are updated."""
 
     name: str
     module: nn.Module
@@ -24,6 +24,8 @@ class MapIdentity:
     A strong reference would keep the memory of a parameter that FSDP has replaced, and a weak
     reference would make `torch.utils.swap_tensors` raise.
     """
+    reference_norm: float | None = None
+    """A relative cap is a multiple of this. As in every stored format, it omits `repeat_factor`."""
 
 
 def _create_identity(capped: CappedMap) -> MapIdentity:
@@ -33,8 +35,8 @@ def _create_identity(capped: CappedMap) -> MapIdentity:
     return MapIdentity(name, module, spec.name, layout, vars(parameter))
 
 
-# In order of precedence. The last is for sharding and `load_state_dict(assign=True)`, which put a
-# new parameter in the same attribute.
+# The keys are in order of precedence. The last is for sharding and `load_state_dict(assign=True)`,
+# which put a new parameter in the same attribute.
 _MATCH_KEYS: tuple[Callable[[MapIdentity], Hashable], ...] = (
     lambda x: (x.layout, id(x.token), x.module, x.parameter_name),
     lambda x: (x.layout, id(x.token)),
@@ -54,7 +56,7 @@ def match_identities(selection: Selection, known: list[MapIdentity]) -> list[Map
         candidates = {get_key(old): old for old in unmatched}
         for index, new in list(pending.items()):
             if old := candidates.pop(get_key(new), None):
-                vars(old).update(vars(new))
+                vars(old).update(vars(new), reference_norm=old.reference_norm)
                 identities[index] = old
                 del pending[index], unmatched[old]
     names, modules = {x.name for x in identities}, {module for _, module in selection.modules}

@@ -1,15 +1,15 @@
 """`str(constraint)`, and the warning about the weights that are not capped."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from .._core.geometry import Norm, format_norm
+from .._core.geometry import format_norm
 from .._layers.registry import join_names, list_specs
-from .._projections.layer_state import LayerState
 from .._utils.compat import get_children
 from .._utils.table import format_table
 from .caps import format_names
+from .layers import CappedLayers, is_trainable
 from .selection import CappedMap, Selection
 
 _LORA_FACTOR = re.compile(r"lora_?(embedding_)?(a|b|up|down)\b", re.IGNORECASE)
@@ -37,19 +37,15 @@ def _get_note(capped: CappedMap) -> str:
     return capped.spec.note
 
 
-def format_report(
-    selection: Selection,
-    states: Sequence[LayerState],
-    norms: Mapping[str, float],
-    get_cap: Callable[[LayerState], float],
-    p: Norm,
-) -> str:
+def format_report(layers: CappedLayers) -> str:
+    selection = layers.refresh()
+    norms = layers.compute_norms(layers.list_active())
     hit_rates: dict[str, float] = {}
-    for state in states:
+    for state in layers.states:
         hits, steps = state.counts.tolist()
         if steps:
             hit_rates[state.name] = max(hits / steps, hit_rates.get(state.name, 0))
-    caps = {state.name: get_cap(state) for state in states}
+    caps = {state.name: layers.get_cap(state) for state in layers.states}
     rows, skipped = [], dict(selection.skipped)
     for each in selection.capped:
         name, module, spec, _ = each
@@ -58,12 +54,12 @@ def format_report(
             cells = [f"{norms[name]:.4g}", f"{caps[name]:.4g}", hit_rate, _get_note(each)]
             rows.append([name or "(model)", type(module).__name__, *cells])
         else:
-            is_frozen = not spec.get_parameter(module).requires_grad
+            is_frozen = not is_trainable(each)
             reason = "frozen" if is_frozen else "a cap relative to its norm of 0 would freeze it"
             skipped[name if spec.label else join_names(name, spec.name)] = module, reason
     _add_parametrized(selection, skipped)
 
-    header = ["layer", "kind", f"{format_norm(p)} norm", "cap", "hit", "note"]
+    header = ["layer", "kind", f"{format_norm(layers.p)} norm", "cap", "hit", "note"]
     width = 5 + any(row[5] for row in rows)
     text = format_table(header[:width], [row[:width] for row in rows], left=2, last_left=width > 5)
     if skipped:
@@ -78,6 +74,6 @@ def _add_parametrized(selection: Selection, skipped: dict[str, Any]) -> None:
     """Adds the parametrised tensors that are not among a layer's maps."""
     for name, module in selection.modules:
         described = {spec.name for spec in list_specs(module)}
-        for own in get_children(module).get("parametrizations") or ():
-            if own not in described and own != "bias":
-                skipped.setdefault(join_names(name, own), (module, "parametrised"))
+        for attribute in get_children(module).get("parametrizations") or ():
+            if attribute not in described and attribute != "bias":
+                skipped.setdefault(join_names(name, attribute), (module, "parametrised"))

@@ -26,13 +26,13 @@ class CappedMap(NamedTuple):
     module: nn.Module
     spec: WeightSpec
     keys: tuple[Key, ...]
-    """One for each of the module's names. The tightest cap applies."""
+    """There is one key for each of the module's names. The tightest cap applies."""
 
 
 class Selection(NamedTuple):
     modules: list[tuple[str, nn.Module]]
     capped: list[CappedMap]
-    """Frozen layers too, since they may be unfrozen."""
+    """It includes frozen layers, since they may be unfrozen."""
     skipped: dict[str, tuple[nn.Module, str]]
     """Every other parameter that is not a bias, with the reason."""
     unknown: dict[str, int]
@@ -80,24 +80,24 @@ def _iterate_candidates(name: str, module: nn.Module) -> Iterator[_Candidate]:
         if not specs:
             yield _Candidate(module, None, [(name, tier)])
         for spec in specs:
-            own = [(join_names(name, spec.label), tier)]
+            names = [(join_names(name, spec.label), tier)]
             if spec.label.startswith(spec.name):  # "*weight*" is about parameters in any model.
                 block = spec.label.removeprefix(spec.name).lstrip(".")
-                own = [(own[0][0], Tier.PARAMETER), (f"{name}.{block}".lstrip("."), tier)]
-            own += (join_names(name, spec.name), Tier.PARAMETER), (name, tier)
-            yield _Candidate(module, spec, own)
+                names = [(names[0][0], Tier.PARAMETER), (f"{name}.{block}".lstrip("."), tier)]
+            names += (join_names(name, spec.name), Tier.PARAMETER), (name, tier)
+            yield _Candidate(module, spec, names)
     described = {spec.name for spec in specs}
-    for own_name, parameter in get_parameters(module).items():
-        if parameter is None or own_name in described:
+    for attribute, parameter in get_parameters(module).items():
+        if parameter is None or attribute in described:
             continue
         is_lazy = nn.parameter.is_lazy(parameter)
-        spec = WeightSpec(own_name) if is_lazy else create_parameter_spec(own_name, parameter)
-        names = [(join_names(name, own_name), Tier.PARAMETER), (name, Tier.OWNER)]
+        spec = WeightSpec(attribute) if is_lazy else create_parameter_spec(attribute, parameter)
+        names = [(join_names(name, attribute), Tier.PARAMETER), (name, Tier.OWNER)]
         yield _Candidate(module, spec, names)
 
 
 def _get_skip_reason(candidate: _Candidate, key: Key) -> str:
-    """For a candidate whose key has a cap. Raises if it cannot be capped safely."""
+    """Returns why a candidate with a cap is skipped, or "". Raises if capping it is unsafe."""
     (module, spec, names), name = candidate, candidate.names[-1][0]
     kind = get_kind(type(module))
     if is_lazy_layer(module) or (
@@ -151,7 +151,8 @@ def select_layers(model: nn.Module, caps: Caps) -> Selection:
             continue
         rest.append((each, key, reason))
     is_unlisted = not all(map(_is_listed_by_kind, capped.values()))
-    is_unlisted |= any(reason == "frozen" for _, _, reason in rest)  # Its parameters are others.
+    # Whether a skipped layer stays frozen depends on parameters that its kind does not list.
+    is_unlisted |= any(reason == "frozen" for _, _, reason in rest)
     explained = _explain_skipped(rest, capped, caps)
     return Selection(modules, list(capped.values()), *explained, tied_names, is_unlisted)
 
@@ -172,7 +173,7 @@ def _explain_skipped(
         (module, spec, names), parameter = each, each.find_parameter()
         tied = capped.get(each.identity) or ties.find(parameter)
         if tied and tied.module is module and each.identity not in capped:
-            tied = None  # Another block of the same parameter.
+            tied = None  # The capped map is another block of the same parameter.
         is_trainable = parameter is not None and parameter.requires_grad
         if tied and is_trainable and key is not None and caps.by_key[key] is None:
             raise ValueError(
@@ -198,7 +199,7 @@ def _explain_skipped(
 
 
 def _is_reported(candidate: _Candidate, key: Key | None, parameter: Tensor | None) -> bool:
-    """False for a bias, and for a layer without maps unless a key applies and it has no weight."""
+    """Returns False for a bias, and for a layer without maps that has no key or has a weight."""
     if candidate.spec is None:
         return key is not None and get_parameters(candidate.module).get("weight") is None
     name = candidate.spec.name

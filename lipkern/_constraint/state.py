@@ -29,10 +29,10 @@ class InputSizes:
 
     def update(self, model: nn.Module, selection: Selection) -> None:
         specs = {module: list_specs(module) for _, module in selection.modules}
-        signature = [(module, specs[module]) for _, module in selection.modules]
+        signature = list(specs.items())
         if self._example is None or signature == self._signature:
             return
-        convolutions = [(m, s.name) for m, own in specs.items() for s in own if s.geometry.is_conv]
+        convolutions = [(m, spec.name) for m in specs for spec in specs[m] if spec.geometry.is_conv]
         example = move_example_input(self._example, model)
         if self._signature is not None:  # The model may have been cast since the first pass.
             dtype = next(convolutions[0][0].parameters()).dtype

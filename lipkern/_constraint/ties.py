@@ -21,8 +21,8 @@ class Ties[T]:
     def find(self, tensor: Tensor | None) -> T | None:
         if tensor is None or not self._by_storage:
             return None
-        for own, item in self._by_storage.get(_identify_storage(tensor), ()):
-            if own is tensor or find_overlap([own, tensor]) is not None:
+        for candidate, item in self._by_storage.get(_identify_storage(tensor), ()):
+            if candidate is tensor or find_overlap([candidate, tensor]) is not None:
                 return item
         return None
 

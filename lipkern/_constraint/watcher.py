@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, override
 
 from torch import nn
@@ -12,20 +12,20 @@ from torch.utils.hooks import RemovableHandle
 
 from .._utils.compat import disable_dynamo
 
-_STEP_CALLBACKS: dict[int, weakref.WeakMethod[Callable[[Any], None]]] = {}
+_LISTENERS: dict[int, weakref.ref[Any]] = {}
 
 
 def notify_step(optimizer: Any, *_: Any) -> None:
     """Runs before the `step()` of every optimiser, since a constraint need not be attached."""
-    if _STEP_CALLBACKS:
-        _run_step_callbacks(optimizer)
+    if _LISTENERS:
+        _notify_listeners(optimizer)
 
 
 @disable_dynamo
-def _run_step_callbacks(optimizer: Any) -> None:
-    for reference in list(_STEP_CALLBACKS.values()):
-        if callback := reference():
-            callback(optimizer)
+def _notify_listeners(optimizer: Any) -> None:
+    for reference in list(_LISTENERS.values()):
+        if listener := reference():
+            listener.handle_step(optimizer)
 
 
 @functools.cache
@@ -35,12 +35,12 @@ def _install_step_hook() -> None:
 
 
 class _LoadHook:
-    def __init__(self, callback: Callable[[nn.Module], None]) -> None:
-        self._reference = weakref.WeakMethod(callback)
+    def __init__(self, listener: Any) -> None:
+        self._reference = weakref.ref(listener)
 
     def __call__(self, module: nn.Module, _: Any) -> None:
-        if callback := self._reference():
-            callback(module)
+        if listener := self._reference():
+            listener.handle_load(module)
 
     @override
     def __reduce__(self) -> tuple[Any, ...]:
@@ -49,20 +49,16 @@ class _LoadHook:
 
 
 class StartWatcher:
-    """Its callbacks are bound methods, and it does not keep their object alive."""
+    """Calls a listener's `handle_step` and `handle_load`, and does not keep it alive."""
 
     def __init__(self) -> None:
         self._handles: dict[nn.Module, RemovableHandle] = {}
 
-    def watch_steps(self, callback: Callable[[Any], None]) -> None:
-        _install_step_hook()
-        _STEP_CALLBACKS[id(self)] = weakref.WeakMethod(callback)
-
-    def watch_loads(
-        self, modules: Iterable[nn.Module], callback: Callable[[nn.Module], None]
-    ) -> None:
+    def watch(self, listener: Any, modules: Iterable[nn.Module]) -> None:
         """Adds `modules`. In a copy of this watcher, it also restores the hooks of earlier ones."""
-        hook = _LoadHook(callback)
+        _install_step_hook()
+        _LISTENERS[id(self)] = weakref.ref(listener)
+        hook = _LoadHook(listener)
         for handle in self._handles.values():
             if (hooks := handle.hooks_dict_ref()) is not None:
                 hooks[handle.id] = hook
@@ -71,7 +67,7 @@ class StartWatcher:
                 self._handles[module] = module.register_load_state_dict_post_hook(hook)
 
     def close(self) -> None:
-        _STEP_CALLBACKS.pop(id(self), None)
+        _LISTENERS.pop(id(self), None)
         while self._handles:
             self._handles.popitem()[1].remove()
 

@@ -9,5 +9,5 @@ _TRANSPOSED = LayerKind((), ("weight",), lambda _: [WeightSpec("weight", transpo
 
 register_kind([nn.Linear], LayerKind((), ("weight",), lambda _: _SPECS))
 register_kind_by_name("transformers.pytorch_utils", "Conv1D", _TRANSPOSED)
-# As the linear map on one-hot inputs.
+# An embedding is capped as the linear map on one-hot inputs.
 register_kind([nn.Embedding], _TRANSPOSED._replace(is_default=False))

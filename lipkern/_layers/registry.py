@@ -16,7 +16,7 @@ class WeightSpec(NamedTuple):
     """One linear map of a module."""
 
     name: str
-    """Of the parameter."""
+    """This is the name of the parameter in its module."""
     geometry: Geometry = Geometry(DENSE)
     rows: tuple[int, int] | None = None
     """The range of the parameter's outputs that the map has."""
@@ -27,7 +27,7 @@ class WeightSpec(NamedTuple):
     variance: str | None = None
     """The name of a diagonal map's running variance. Without one, the weight is the gain."""
     label: str = ""
-    """Follows the module's name, if the module has several maps."""
+    """The label follows the module's name, if the module has several maps."""
     note: str = ""
     """What the cap does not bound, for `str(constraint)`."""
 
@@ -69,7 +69,7 @@ class WeightSpec(NamedTuple):
 
 
 def _get_tensor(module: nn.Module, name: str) -> Tensor:
-    parameters = get_parameters(module)  # Much faster than Module.__getattr__.
+    parameters = get_parameters(module)  # This is much faster than Module.__getattr__.
     return parameters[name] if name in parameters else getattr(module, name)
 
 
@@ -89,7 +89,7 @@ def join_names(*names: str) -> str:
 
 
 def split_rows(spec: WeightSpec, sizes: dict[str, int]) -> list[WeightSpec]:
-    """One map for each label, with that many outputs."""
+    """Returns one map for each label in `sizes`, with that many outputs."""
     specs, start = [], 0
     for label, size in sizes.items():
         specs.append(spec._replace(rows=(start, start + size), label=join_names(spec.label, label)))
@@ -112,7 +112,7 @@ class LayerKind(NamedTuple):
     forward_methods: tuple[str, ...] = ("forward",)
     """A subclass that overrides one of these may not use its weight as it is stored."""
     is_default: bool = True
-    """Otherwise it is capped only if a key of `max_norm` names it."""
+    """If False, the kind is capped only if a key of `max_norm` names it."""
 
 
 KINDS: dict[type, LayerKind] = {}
@@ -124,7 +124,7 @@ def register_kind(module_types: Iterable[type[nn.Module]], kind: LayerKind) -> N
 
 
 def register_kind_by_name(module_name: str, class_name: str, kind: LayerKind) -> None:
-    """For a class of a package that lipkern does not import."""
+    """Registers a class of a package that lipkern does not import."""
     _KINDS_BY_NAME[module_name, class_name] = kind
 
 
@@ -138,7 +138,7 @@ def get_kind(module_type: type) -> LayerKind | None:
 
 
 def get_final_type(module: object) -> type:
-    """Its class, or the class that a lazy module becomes."""
+    """Returns the module's class, or the class that a lazy module becomes."""
     is_lazy_class = isinstance(module, LazyModuleMixin) and module.cls_to_become is not None
     return module.cls_to_become if is_lazy_class else type(module)  # type: ignore[attr-defined]
 
@@ -157,7 +157,7 @@ def is_lazy_layer(module: object) -> bool:
 
 
 def list_specs(module: nn.Module) -> list[WeightSpec]:
-    """Its maps. It has none if it is not a layer, is lazy, or has a reason to be skipped."""
+    """Returns a module's maps: none if it is not a layer, is lazy, or has to be skipped."""
     kind = get_kind(type(module))
     if kind is None or is_lazy_layer(module) or kind.get_skip_reason(module):
         return []

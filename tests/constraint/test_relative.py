@@ -195,15 +195,52 @@ def test_a_projection_a_cast_or_a_forward_pass_is_no_new_weight(dtype):
     assert list_caps(constraint) == pytest.approx(expected)
 
 
-def test_the_step_that_creates_an_optimizers_state_does_not_start_training():
+@pytest.mark.parametrize("projects_first", [False, True])
+@pytest.mark.parametrize("optimizer_count", [1, 2])
+def test_the_step_that_creates_an_optimizers_state_does_not_start_training(
+    optimizer_count, projects_first
+):
     model = create_model()
     constraint = Constraint(model, 1.5, INF, relative=True)
-    constraint.attach(optimizer := torch.optim.Adam(model.parameters()))
-    get_state_dict(model, optimizer)
+    optimizers = [
+        torch.optim.Adam(x.parameters()) for x in (model if optimizer_count > 1 else [model])
+    ]
+    constraint.attach(*optimizers)
+    if projects_first:
+        constraint.project()
+    get_state_dict(model, optimizers)
     load_weights(model)
     expected = [1.5 * norm for norm in list_norms(model)]
-    run_steps(optimizer, 1)
+    run_steps(optimizers[0], 1)
     assert list_caps(constraint) == pytest.approx(expected)
+
+
+def test_a_load_that_keeps_the_weights_elements_sets_the_reference():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, eps=1e-12))
+    model[0].weight.data.zero_()[:, 0] = 1
+    constraint = Constraint(model, 1.5, INF, relative=True)
+    changes = {"0.weight": model[0].weight.T.clone(), "1.running_var": torch.full((4,), 0.01)}
+    model.load_state_dict(model.state_dict() | changes)
+    with assert_unchanged(model):
+        constraint.project()
+    assert list_caps(constraint) == pytest.approx([6, 15])
+
+
+def test_a_parameter_that_is_assigned_before_training_sets_the_reference():
+    model = create_model()
+    constraint = Constraint(model, 1.5, INF, relative=True)
+    model[1].weight = create_model(seed=1, scale=5)[1].weight
+    with assert_unchanged(model):
+        constraint.project()
+    assert list_caps(constraint) == pytest.approx([1.5 * norm for norm in list_norms(model)])
+
+
+def test_a_load_ignores_a_weight_that_was_removed():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    constraint = Constraint(model, 1.5, INF, relative=True)
+    model[1].weight = None
+    model.load_state_dict(model.state_dict())
+    assert list(constraint.norms()) == ["0"]
 
 
 def test_a_loop_without_an_optimizer_keeps_the_loaded_reference():

@@ -25,6 +25,7 @@ from support import (
 from torch import nn
 
 from lipkern import _C, Constraint
+from lipkern._constraint.layers import CappedLayers
 
 SIZES = {"0": (6, 6), "1": (1, 1), "4": None, "5": None}
 
@@ -42,7 +43,7 @@ def get_tolerance(p):
 def test_a_schedule_applies_at_each_step_without_a_new_plan(device, p, method):
     model, optimizer, constraint = make_constrained_training(p, device, method=method, lr=1e-5)
     run_steps(optimizer, 1)
-    with mock.patch.object(Constraint, "_update_states", side_effect=AssertionError):
+    with mock.patch.object(CappedLayers, "_update_states", side_effect=AssertionError):
         for cap in (0.2, 0.15, torch.tensor(0.125)):
             constraint.max_norm = cap
             run_steps(optimizer, 1)
@@ -56,7 +57,7 @@ def test_a_mapping_is_scheduled_by_key_and_a_reordered_one_selects_again():
     model = make_small_model()
     constraint = Constraint(model, {"*": 0.5, "[45]": 0.4}, 1)
     constraint.project()
-    with mock.patch.object(Constraint, "_update_states", side_effect=AssertionError):
+    with mock.patch.object(CappedLayers, "_update_states", side_effect=AssertionError):
         constraint.max_norm = {"*": 0.3, "[45]": 0.2}
         constraint.project()
     assert list_true_norms(model, 1) == pytest.approx([0.3, 0.3, 0.2, 0.2], rel=1e-5)
@@ -84,7 +85,7 @@ def test_gpu_kernels_read_the_caps_from_the_device(use_backend, backend, p, meth
     constraint.load_state_dict(state)
     constraint.attach(optimizer)
     constraint.get_metrics()
-    for layer_state in constraint._states:
+    for layer_state in constraint._layers.states:
         layer_state.cap.fill_(0.25)
     run_steps(optimizer, 1 if p == 2 else 2)
     # The tolerance only has to separate the device's cap from the host's, which is twice as large.

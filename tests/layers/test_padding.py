@@ -98,3 +98,19 @@ def test_the_unit_norm_compiles_as_one_graph():
     )
     assert project().tolist() == pytest.approx([3, 6, 9, 9])
     assert [operator_norm(layer, TWO_TO_INF).item() for layer in layers] == pytest.approx([1] * 4)
+
+
+def test_a_relative_unit_cap_from_a_state_without_the_padding_factor_keeps_its_limit():
+    # States from before that factor have this for a kernel of ones, whose limit is then 1.5 × 3.
+    layers = {"": {"counts": torch.tensor([1, 1])}}
+    state = {"format": 2, "p": TWO_TO_INF, "layers": layers, "reference_norms": {"": 3.0}}
+    layer = create_kernel_of_ones("reflect")
+    constraint = Constraint(layer, 1.5, TWO_TO_INF, relative=True)
+    assert constraint.state_dict()["reference_norms"] == pytest.approx(state["reference_norms"])
+    nn.init.constant_(layer.weight, 5)
+    resumed = Constraint(layer, 1.5, TWO_TO_INF, relative=True)
+    resumed.load_state_dict(state)
+    resumed.project()
+    assert layer.weight.norm().item() == pytest.approx(4.5)
+    assert resumed.get_metrics().caps.item() == pytest.approx(resumed.norms()[""])
+    assert resumed.state_dict()["reference_norms"] == state["reference_norms"]

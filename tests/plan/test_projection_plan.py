@@ -147,12 +147,12 @@ def test_an_unchanged_model_is_planned_once(p):
     model = make_small_model()
     constraint = Constraint(model, 0.25, p, example_input=make_input_batch())
     constraint.project()
-    with mock.patch.object(Constraint, "_refresh") as refresh:
+    with mock.patch.object(Constraint, "_create_plan") as create_plan:
         model(make_input_batch()).sum().backward()
         model.eval().zero_grad()
         CHANGES["data"](model)
         constraint.project()
-    assert not refresh.called
+    assert not create_plan.called
 
 
 def test_a_repeated_call_of_the_function_stays_in_the_extension():
