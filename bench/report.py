@@ -106,6 +106,7 @@ def format_shares(row: Row) -> Cells:
 CELL_FORMATTERS = {
     "spectral_norm": format_added_time,
     "training": format_shares,
+    "capped_sampler": format_variants,
     "metrics": format_variants,
     "scaling": format_variants,
 }

@@ -13,9 +13,9 @@ from measurement import Timer
 from recording import Recorder
 from results import LIPKERN
 from torch import Tensor
-from workloads import DEFAULT_MODELS, build_model, is_large_on_cpu
+from workloads import DEFAULT_MODELS, NORMS, build_model, is_large_on_cpu
 
-from lipkern import optim
+from lipkern import Constraint, optim
 from lipkern._bench.timing import Call, chain_calls
 
 SAMPLERS = ("SGLD", "pSGLD", "SGHMC")
@@ -126,4 +126,22 @@ def test_sampler(
     if sampler != "SGHMC" and recorder.check_library("devinterp"):
         calls["devinterp"] = make_devinterp_update(copy_parameters(), sampler)
     calls[LIPKERN] = make_lipkern_update(copy_parameters(), sampler)
+    recorder.add_rows(timer.measure(calls))
+
+
+@pytest.mark.parametrize("norm", ["linf", "l1"])
+@pytest.mark.parametrize("model", ["mlp30", "resnet50"])
+def test_capped_sampler(timer: Timer, recorder: Recorder, model: str, norm: str) -> None:
+    """Times SGHMC on gradients of zero, in a model whose lines all started at their caps."""
+    calls = {}
+    for name in ("uncapped", "capped"):
+        network = copy.deepcopy(build_model(model, timer.device))
+        for param in network.parameters():
+            param.grad = torch.zeros_like(param)
+        sampler = optim.SGHMC(network.parameters(), LR, temperature=TEMPERATURE)
+        if name == "capped":
+            Constraint(network, 0.5, NORMS[norm], relative=True).attach(sampler)
+        for _ in range(20):  # The chain leaves the sparse weights of the first projection.
+            sampler.step()
+        calls[f"{LIPKERN}/{name}"] = sampler.step
     recorder.add_rows(timer.measure(calls))

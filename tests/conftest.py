@@ -164,6 +164,11 @@ def device(request, use_backend):
 
 
 @pytest.fixture
+def cuda(use_backend):
+    return use_backend("cuda")
+
+
+@pytest.fixture
 def l2_device(request, use_backend):
     """For the l2 norms. Only a test marked `interpreter` also gets Triton's slow interpreter."""
     device = use_backend(request.param)

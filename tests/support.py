@@ -29,6 +29,8 @@ FULL_STATE = {
     "SGD": {"momentum": 0.8, "dampening": 0.1},
 }
 
+BUSY_CYCLES = 10**9  # Half a second on a GPU, far longer than the host needs to queue a step.
+
 SAMPLERS = {
     "SGLD": optim.SGLD,
     "pSGLD": functools.partial(optim.SGLD, preconditioned=True),

@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import (
+    BUSY_CYCLES,
     absolute_sums,
     assert_norms_at_cap,
     assert_same,
     assert_unchanged,
     every_dtype,
+    every_line_norm,
     every_method,
     every_optimizer,
     every_p,
@@ -33,13 +35,6 @@ from lipkern import Constraint, operator_norm, project_
 from lipkern.optim import SigmaScheduler, layer_langevin
 
 pytestmark = pytest.mark.gpu
-
-BUSY_CYCLES = 10**9  # Far longer than the host needs to queue a step.
-
-
-@pytest.fixture
-def cuda(use_backend):
-    return use_backend("cuda")
 
 
 def capture_graph(work):
@@ -79,6 +74,24 @@ def test_a_captured_sampler_replays_as_eager_steps(cuda, name, dtype):
             temperature.mul_(0.5)
             step()
         return params
+
+    assert_same(sample(True), sample(False))
+
+
+@every_sampler
+@every_line_norm
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_captured_capped_sampler_replays_as_eager_steps(cuda, name, p, dtype):
+    def sample(captured):
+        model = make_small_model(cuda, dtype)
+        sampler, constraint = make_sampler(name, model.parameters()), Constraint(model, 0.25, p)
+        constraint.attach(sampler)
+        run_steps(sampler, 1)
+        step = capture_graph(sampler.step).replay if captured else sampler.step
+        for cap in (0.25, 0.3, 0.3):
+            constraint.max_norm = cap
+            step()
+        return take_snapshot(model, sampler, constraint)
 
     assert_same(sample(True), sample(False))
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from oracles import compute_true_norm, randomize_parameters
 from support import (
+    BUSY_CYCLES,
     assert_same,
     assert_unchanged,
     best_backends,
@@ -24,13 +25,7 @@ from lipkern import Constraint, operator_norm, project_
 from lipkern._projections import lines
 from lipkern._utils import compat, upload
 
-BUSY_CYCLES = 10**9  # Half a second, far longer than the host needs to queue an upload.
 STREAM_POOL_SIZE = 32  # torch.cuda.Stream() hands out this many streams in turn.
-
-
-@pytest.fixture
-def cuda(use_backend):
-    return use_backend("cuda")
 
 
 @best_backends
