@@ -169,8 +169,11 @@ class Constraint:
         return plan.get_fusion(self._layers.model, attachment) if plan else None
 
     def _get_reflection(self, attachment: Attachment, parameters: list[Tensor]) -> Reflection:
-        batches = self._get_current_plan().list_batches(attachment)
-        return Reflection(batches, set(parameters), self._layers.p)
+        plan, key = self._get_current_plan(), (attachment, *map(id, parameters))
+        if key not in plan.reflections:
+            batches = plan.list_batches(attachment)
+            plan.reflections[key] = Reflection(batches, set(parameters), self._layers.p)
+        return plan.reflections[key]
 
     @disable_dynamo
     def _project(

@@ -48,20 +48,6 @@ class Ranks:
         return broadcast_tensors(tensors, [(self.group or dist.group.WORLD,)] * len(tensors))
 
 
-class HasRanks:
-    __slots__ = ()
-    _ranks: Ranks
-
-    @property
-    def process_group(self) -> Any:
-        """As it was passed in. Set it again after unpickling."""
-        return self._ranks.group
-
-    @process_group.setter
-    def process_group(self, group: Any) -> None:
-        self._ranks = Ranks(group)  # type: ignore[misc]
-
-
 def sum_tensors(tensors: Sequence[Tensor], groups: Sequence[Groups]) -> list[Tensor]:
     """Each tensor's sum over its groups."""
     return _run_collective(tensors, groups, lambda flat, group: dist.all_reduce(flat, group=group))

@@ -1,7 +1,7 @@
 """What a constraint prepares once, and runs at every step until its model changes."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -121,6 +121,8 @@ class ProjectionPlan:
         for batch in sorted(self._batches, key=lambda batch: batch.arguments is None):
             for owner in (None, *owners[batch.states[0]]):
                 self._by_owner.setdefault(owner, []).append(batch)
+        self.reflections: dict[Hashable, Any] = {}
+        """The constraint keeps each sampler's `Reflection` here, since it is of these batches."""
         self._snapshot = _C.ModelSnapshot(KINDS, model, is_exhaustive)
         self._views = WeightViews(
             (batch.states, batch.projection.constraint_set.weights) for batch in self._batches

@@ -16,7 +16,7 @@ from .._constraint.attachment import AttachedProjection
 from .._core.layout import FLOAT_DTYPES
 from .._core.rule_config import NON_NEGATIVE, RuleConfig, check_number
 from .._distributed.fsdp import refuse_fsdp1
-from .._distributed.ranks import HasRanks
+from .._distributed.ranks import Ranks
 from .._distributed.zero import watch_for_zero
 from .._utils.compat import disable_dynamo
 from ._plan import Group, StepPlan, list_parameters
@@ -27,7 +27,7 @@ REQUIRED: Any = inspect.Parameter.empty
 """The default of a required keyword whose error message gives advice."""
 
 
-class LangevinOptimizer(Optimizer, HasRanks):
+class LangevinOptimizer(Optimizer):
     _config_type: ClassVar[type[RuleConfig]]
     _identifying_option: ClassVar[str]
     """An option that no other kind of optimiser has in its checkpoints."""
@@ -54,6 +54,15 @@ class LangevinOptimizer(Optimizer, HasRanks):
         self._projections: OrderedDict[int, AttachedProjection] = OrderedDict()
         self._zero_watch: RemovableHandle | None = None
         self._zero_parameters: list[Tensor] = []
+
+    @property
+    def process_group(self) -> Any:
+        """The group that was passed in. Set it again after unpickling."""
+        return self._ranks.group
+
+    @process_group.setter
+    def process_group(self, group: Any) -> None:
+        self._ranks = Ranks(group)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
