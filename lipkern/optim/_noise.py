@@ -1,9 +1,11 @@
-"""Which layers get noise."""
+"""Parameter groups that select the layers that get noise."""
 
 import math
 from typing import Any
 
 from torch import nn
+
+from .._core.rule_config import UNIT_INTERVAL, check_number
 
 
 def layer_langevin(model: nn.Module, fraction: float) -> list[dict[str, Any]]:
@@ -19,21 +21,20 @@ def layer_langevin(model: nn.Module, fraction: float) -> list[dict[str, Any]]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    if not 0 <= fraction <= 1:
-        raise ValueError(f"fraction must be between 0 and 1, got {fraction}")
+    check_number("fraction", fraction, UNIT_INTERVAL)
     layers: dict[str, list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            owner = name.rpartition(".")[0].partition("parametrizations.")[0].rstrip(".")
-            layers.setdefault(owner, []).append(parameter)
+            layer_name = name.rpartition(".")[0].partition("parametrizations.")[0].rstrip(".")
+            layers.setdefault(layer_name, []).append(parameter)
     if not layers:
         raise ValueError("the model has no trainable parameters")
 
     # The offset compensates for binary rounding: 0.58 * 50 is 28.999999999999996.
-    count = max(math.floor(fraction * len(layers) + 1e-9), fraction > 0)
-    owned = list(layers.values())
+    noisy_count = max(math.floor(fraction * len(layers) + 1e-9), fraction > 0)
+    layer_parameters = list(layers.values())
     groups: list[dict[str, Any]] = [
-        {"params": [p for layer in owned[:count] for p in layer]},
-        {"params": [p for layer in owned[count:] for p in layer], "sigma": 0.0},
+        {"params": [p for layer in layer_parameters[:noisy_count] for p in layer]},
+        {"params": [p for layer in layer_parameters[noisy_count:] for p in layer], "sigma": 0.0},
     ]
     return [group for group in groups if group["params"]]

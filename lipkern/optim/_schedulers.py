@@ -1,17 +1,19 @@
-"""How much noise there is over time."""
+"""Schedulers for an optimiser's `sigma` and a sampler's `temperature`."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._core.errors import is_integer
+from .._core.rule_config import NON_NEGATIVE, check_number
+
 
 class _Scheduler:
     _option: ClassVar[str]
     _initial_key: ClassVar[str]
-    _owners: ClassVar[str]
+    _optimizer_names: ClassVar[str]
     """The optimisers that have the option."""
 
     def __init__(
@@ -20,11 +22,18 @@ class _Scheduler:
         fn: Callable[[int], float] | Sequence[Callable[[int], float]],
         last_epoch: int = -1,
     ) -> None:
-        groups = optimizer.param_groups
-        if any(self._option not in group for group in groups):
-            raise TypeError(f"{type(optimizer).__name__} has no {self._option}: use {self._owners}")
+        groups = getattr(optimizer, "param_groups", None)
+        if groups is None or any(self._option not in group for group in groups):
+            raise TypeError(
+                f"optimizer must be {self._optimizer_names}, but {type(optimizer).__name__} has no "
+                f"{self._option}"
+            )
+        if not callable(fn) and not (isinstance(fn, Sequence) and all(map(callable, fn))):
+            raise TypeError(f"fn must be a function or a sequence of functions, got {fn!r}")
         if not callable(fn) and len(fn) != len(groups):
-            raise ValueError(f"expected one function or {len(groups)}, got {len(fn)}")
+            raise ValueError(f"fn must be one function or {len(groups)}, got {len(fn)}")
+        if not is_integer(last_epoch, -1):
+            raise ValueError(f"last_epoch must be an integer of at least -1, got {last_epoch!r}")
         self.optimizer, self.fn = optimizer, fn
         self._set_epoch(last_epoch + 1)
 
@@ -50,20 +59,18 @@ class _Scheduler:
     def _set_epoch(self, epoch: int) -> None:
         groups = self.optimizer.param_groups
         functions = [self.fn] * len(groups) if callable(self.fn) else self.fn
-        factors = [fn(epoch) for fn in functions]
-        if not all(0 <= factor < math.inf for factor in factors):
-            raise ValueError(f"fn({epoch}) must be finite and not negative, got {factors}")
+        factors = [check_number(f"fn({epoch})", fn(epoch), NON_NEGATIVE) for fn in functions]
         # Groups may share one tensor, which must be read before any of them writes it.
-        owners: dict[int, tuple[Any, float]] = {}
+        tensor_schedules: dict[int, tuple[Any, float]] = {}
         for group, fn in zip(groups, functions, strict=False):
             value = group[self._option]
-            shared = owners.get(id(value))
+            schedule = tensor_schedules.get(id(value))
             if self._initial_key not in group:
-                group[self._initial_key] = shared[1] if shared else float(value)
-            if shared and shared != (fn, group[self._initial_key]):
+                group[self._initial_key] = schedule[1] if schedule else float(value)
+            if schedule and schedule != (fn, group[self._initial_key]):
                 group[self._option] = value.clone()
             if isinstance(value, Tensor):
-                owners.setdefault(id(value), (fn, group[self._initial_key]))
+                tensor_schedules.setdefault(id(value), (fn, group[self._initial_key]))
         for group, factor in zip(groups, factors, strict=False):
             if isinstance(group[self._option], Tensor):
                 group[self._option].fill_(group[self._initial_key] * factor)
@@ -86,7 +93,7 @@ class SigmaScheduler(_Scheduler):
     [0.25]
     """
 
-    _option, _initial_key, _owners = "sigma", "initial_sigma", "a Langevin optimiser"
+    _option, _initial_key, _optimizer_names = "sigma", "initial_sigma", "a Langevin optimiser"
 
     def get_last_sigma(self) -> list[float]:
         return self._list_values()
@@ -95,7 +102,7 @@ class SigmaScheduler(_Scheduler):
 class TemperatureScheduler(_Scheduler):
     """`SigmaScheduler` for a sampler's `temperature`."""
 
-    _option, _initial_key, _owners = "temperature", "initial_temperature", "SGLD or SGHMC"
+    _option, _initial_key, _optimizer_names = "temperature", "initial_temperature", "SGLD or SGHMC"
 
     def get_last_temperature(self) -> list[float]:
         return self._list_values()

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import (
     assert_same,
+    assert_unchanged,
     every_optimizer,
     make_optimizer,
     make_parameters,
@@ -106,3 +107,27 @@ def test_an_invalid_option_is_named_at_construction_and_at_a_step(name, option, 
 def test_fused_and_foreach_exclude_each_other_as_in_torch():
     with pytest.raises(RuntimeError, match="fused and foreach"):
         make_optimizer("Adam", make_parameters((3,)), fused=True, foreach=True)
+
+
+@pytest.mark.parametrize("fraction", [None, "0.5", [0.5]], ids=repr)
+def test_layer_langevin_names_a_fraction_that_is_not_a_number(fraction):
+    with pytest.raises(TypeError, match="fraction must be a number"):
+        optim.layer_langevin(torch.nn.Linear(2, 2), fraction)
+
+
+@pytest.mark.parametrize("scheduler_type", [optim.SigmaScheduler, optim.TemperatureScheduler])
+@pytest.mark.parametrize(
+    ("argument", "value", "error"),
+    [
+        *[("optimizer", x, TypeError) for x in (None, optim.LangevinAdam)],
+        *[("fn", x, TypeError) for x in (None, 0.5, "f", [0.5], {0: abs}, lambda _: None)],
+        *[("last_epoch", x, ValueError) for x in (None, "1", 1.5, True, -2)],
+    ],
+)
+def test_a_scheduler_names_an_invalid_argument(scheduler_type, argument, value, error):
+    if scheduler_type is optim.SigmaScheduler:
+        optimizer = make_optimizer("SGD", make_parameters((3,)))
+    else:
+        optimizer = optim.SGLD(make_parameters((3,)), 0.1, temperature=1.0)
+    with assert_unchanged(optimizer), pytest.raises(error, match=rf"^{argument}(\(0\))? must be"):
+        scheduler_type(**{"optimizer": optimizer, "fn": lambda _: 0.5, argument: value})

@@ -500,7 +500,7 @@ def test_layer_langevin_with_frozen_tied_and_parametrised_layers():
 
 @pytest.mark.parametrize("fraction", [-0.1, 30, math.nan])
 def test_layer_langevin_rejects_other_fractions(fraction):
-    with pytest.raises(ValueError, match="between 0 and 1"):
+    with pytest.raises(ValueError, match=r"fraction must be in \[0, 1\]"):
         layer_langevin(make_small_model(), fraction)
 
 
@@ -530,7 +530,7 @@ def test_sigma_scheduler_rejects_what_it_cannot_schedule():
     with pytest.raises(TypeError, match="Adam has no sigma"):
         SigmaScheduler(make_torch_optimizer("Adam", make_float64_parameters()), lambda _: 1)
     optimizer = make_optimizer("Adam", make_float64_parameters())
-    with pytest.raises(ValueError, match="expected one function or 1, got 2"):
+    with pytest.raises(ValueError, match="fn must be one function or 1, got 2"):
         SigmaScheduler(optimizer, [abs, abs])
     with assert_unchanged(optimizer), pytest.raises(ValueError, match="not negative"):
         SigmaScheduler(optimizer, lambda _: -1)
