@@ -78,7 +78,7 @@ class RuleConfig:
     noise_option: ClassVar[str] = "sigma"
     """The group's key for `sigma`."""
     residual_name: ClassVar[str | None] = None
-    """Of a 16-bit parameter's further buffer, which has what rounding took from it."""
+    """The name of a further buffer, which holds a 16-bit parameter's rounding error."""
 
     lr: float | Tensor
     sigma: float | Tensor

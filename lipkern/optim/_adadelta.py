@@ -30,7 +30,7 @@ class AdadeltaConfig(RuleConfig):
         return ["square_avg", "acc_delta"]
 
     def get_noise_variance(self) -> Any:
-        """Where P is 1."""
+        """The noise's variance at an element whose P is 1."""
         return self.sigma**2 * self.lr * (self.lr > 0)
 
     @override

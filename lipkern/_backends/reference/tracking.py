@@ -34,11 +34,11 @@ def track_layers_(
 ) -> Estimates:
     assert config.caps is not None
     layers = zip(operators, weights, vectors, blocks or vectors, config.caps, strict=True)
-    return collect_estimates([_Layer(*layer, config).run() for layer in layers])
+    return collect_estimates([_LayerTracker(*layer, config).run_schedule() for layer in layers])
 
 
 @dataclasses.dataclass
-class _Layer:
+class _LayerTracker:
     operator: Operator
     weight: Tensor
     vector: Tensor
@@ -51,25 +51,25 @@ class _Layer:
         self.is_writable = self.config.skip is None or not self.config.skip.item()
         self.results = self.vector.new_zeros(self.operator.groups, 2)
 
-    def run(self) -> Tensor:
+    def run_schedule(self) -> Tensor:
         """Groups that are clipped at the same iteration share their next search."""
-        everything = torch.ones(self.operator.groups, dtype=torch.bool, device=self.vector.device)
-        pending = {0: everything} if self.weight.numel() else {}
+        all_groups = torch.ones(self.operator.groups, dtype=torch.bool, device=self.vector.device)
+        pending = {0: all_groups} if self.weight.numel() else {}
         while pending:
-            first = min(pending)
-            for restart, groups in self._search(first, pending.pop(first)):
+            first_iteration = min(pending)
+            for restart, groups in self._search(first_iteration, pending.pop(first_iteration)):
                 pending[restart] = pending.get(restart, groups) | groups
         return self.results
 
-    def _search(self, first: int, active: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def _search(self, first_iteration: int, active: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Yields the groups that it clips, with the index of their next iteration."""
         config, limits, cap = self.config, self.limits, self.cap
         matrices = get_matrices(self.operator, self.weight)
         scale = torch.stack(list(map(find_scale, matrices)))
         scaled = matrices / scale[:, None, None]
-        start = perturb(self.vector, config.jitter, get_key(config.step_count, first))
+        start = perturb(self.vector, config.jitter, get_key(config.step_count, first_iteration))
         basis = KrylovBasis(start, limits.floor)
-        for index, action in enumerate(config.schedule[first:], first):
+        for index, action in enumerate(config.schedule[first_iteration:], first_iteration):
             if len(basis.alphas) < config.max_iterations:
                 basis.extend(apply_gram(self.operator, scaled, basis.vectors[-1]))
             if action == CONTINUE:
@@ -98,19 +98,19 @@ class _Layer:
                 self.vector[stopped & is_valid] = vector[stopped & is_valid].to(self.vector.dtype)
             if self.is_writable and config.writes_weights and (finished & exceeds).any():
                 factors = (cap / norm * BELOW_CAP)[:, None, None]
-                self._write(finished & exceeds, matrices * factors, 0)
+                self._write_groups(finished & exceeds, matrices * factors, 0)
             if clipped.any():
                 key = get_key(config.step_count, index + 1)
-                is_far = (norm > cap * limits.refresh_ratio) | (first > 0)
-                for is_refreshed in is_far[clipped].unique().tolist():
-                    self._clip(
-                        clipped & (is_far == is_refreshed), matrices, norm, key, is_refreshed
+                needs_refresh = (norm > cap * limits.refresh_ratio) | (first_iteration > 0)
+                for is_refreshed in needs_refresh[clipped].unique().tolist():
+                    self._clip_groups(
+                        clipped & (needs_refresh == is_refreshed), matrices, norm, key, is_refreshed
                     )
                 yield index + 1, clipped
             if not (active := active & ~stopped).any():
                 return
 
-    def _clip(
+    def _clip_groups(
         self, groups: Tensor, matrices: Tensor, norm: Tensor, key: Tensor, is_refreshed: bool
     ) -> None:
         limits = self.limits
@@ -129,9 +129,9 @@ class _Layer:
             result[groups] = clip_convolution(
                 self.operator, matrices[groups], vector, norm[groups], *options
             )
-        self._write(groups, result, hash_indices(result, key ^ 0x55555555) >> 16)
+        self._write_groups(groups, result, hash_indices(result, key ^ 0x55555555) >> 16)
 
-    def _write(self, groups: Tensor, matrices: Tensor, dither: Tensor | int) -> None:
+    def _write_groups(self, groups: Tensor, matrices: Tensor, dither: Tensor | int) -> None:
         weight = self.weight.detach()
         rounded = round_to_dtype(matrices.to(get_compute_dtype(weight)), weight.dtype, dither)
         merged = torch.where(groups[:, None, None], rounded, weight.reshape(matrices.shape))
