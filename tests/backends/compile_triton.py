@@ -36,11 +36,11 @@ def list_kernels():
 
 def is_kernel(function):
     has_result = function.fn.__annotations__["return"] is not None
-    return function.arg_names[:3] == ["table", "layer_indices", "workspace"] and not has_result
+    return function.arg_names[:3] == ["table", "programs", "workspace"] and not has_result
 
 
 def compile_kernel(kernel, compute_dtype, **constants):
-    types = {"table": "*i64", "layer_indices": "*i32", "step_count": "*i64"}
+    types = {"table": "*i64", "programs": "*i32", "step_count": "*i64"}
     types |= {"skip": "*fp32", "caps": "*fp64"}
     types |= dict.fromkeys(["workspace", "group_results", "norms"], f"*{compute_dtype}")
     types |= dict.fromkeys(["iteration", "max_iterations", "next_clip", "power"], "i32")

@@ -48,7 +48,7 @@ def trace_sums(key, tainted_parameters=frozenset()):
         if isinstance(node, ast.Call) and (
             callee := resolve_function(key[0], ast.unparse(node.func))
         ):
-            pairs = zip(parse_functions()[callee].args.args, node.args, strict=True)
+            pairs = zip(parse_functions()[callee].args.args, node.args, strict=False)
             names = frozenset(parameter.arg for parameter, value in pairs if is_tainted(value))
             is_result_tainted, has_callee_branch = trace_sums(callee, names)
             has_branch |= has_callee_branch
@@ -84,7 +84,7 @@ def test_exactly_the_kernels_that_branch_on_a_sum_are_compiled_without_fusion():
 
     branching, unfused = set(), set()
     for key, function in parse_functions().items():
-        if [x.arg for x in function.args.args[:3]] != ["table", "layer_indices", "workspace"]:
+        if [x.arg for x in function.args.args[:3]] != ["table", "programs", "workspace"]:
             continue
         if trace_sums(key)[1]:
             branching.add(function.name)

@@ -1,4 +1,4 @@
-"""Products for groups of one channel, which would waste a tile. Nine taps load at once."""
+"""Products for groups of one channel, which would waste a tile. They load nine taps at once."""
 
 import triton
 import triton.language as tl
@@ -6,47 +6,38 @@ import triton.language as tl
 from . import table as fields
 from .table import (
     STRIP_SIZE,
+    Program,
     get_region,
     get_search_iteration,
-    load_estimate,
     load_field,
     load_pointer,
-    locate_program,
+    load_program,
 )
 from .vectors import restrict_mask, safe_divide
+from .weights import get_weight
 
 
 @triton.jit
-def _locate_strip(
-    table: tl.tensor, layer_indices: tl.tensor, first_program_field: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The layer, the program's index in it, the group, and the strip's output pixels."""
-    layer, program_index = locate_program(table, layer_indices, first_program_field)
-    strip_count = tl.cdiv(load_field(layer, fields.OUTPUTS), STRIP_SIZE)
-    output = program_index % strip_count * STRIP_SIZE + tl.arange(0, STRIP_SIZE)
-    return layer, program_index, (program_index // strip_count).to(tl.int64), output
-
-
-@triton.jit
-def _gather_tap(layer: tl.tensor, x: tl.tensor, tap: tl.tensor, output: tl.tensor) -> tl.tensor:
-    outputs = load_field(layer, fields.OUTPUTS)
-    mask = restrict_mask(output < outputs, tap < load_field(layer, fields.TAPS))
-    pixel = tl.load(load_pointer(layer, fields.GATHER, tl.int32) + tap * outputs + output, mask, -1)
+def _gather_tap(program: Program, x: tl.tensor, tap: tl.tensor, output: tl.tensor) -> tl.tensor:
+    outputs = load_field(program, fields.OUTPUTS)
+    mask = restrict_mask(output < outputs, tap < load_field(program, fields.TAPS))
+    gather = load_pointer(program, fields.GATHER, tl.int32)
+    pixel = tl.load(gather + tap * outputs + output, mask, -1)
     return tl.load(x + pixel, pixel >= 0, 0.0)
 
 
 @triton.jit
 def _apply_filter(
-    layer: tl.tensor, weight: tl.tensor, x: tl.tensor, output: tl.tensor
+    program: Program, weight: tl.tensor, x: tl.tensor, output: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """The image, and the largest magnitude of a tap."""
     dtype: tl.constexpr = x.dtype.element_ty
-    taps = load_field(layer, fields.TAPS)
+    taps = load_field(program, fields.TAPS)
     image, scale, start = tl.zeros((STRIP_SIZE,), dtype), tl.zeros((), dtype), 0
     while start < taps:
         for tap in tl.static_range(9):
             w = tl.load(weight + start + tap, start + tap < taps, 0.0).to(dtype)
-            image += w * _gather_tap(layer, x, start + tap, output)
+            image += w * _gather_tap(program, x, start + tap, output)
             scale = tl.maximum(scale, tl.abs(w))
         start += 9
     return image, scale
@@ -55,28 +46,26 @@ def _apply_filter(
 @triton.jit(do_not_specialize=["iteration", "max_iterations"])
 def multiply_depthwise(
     table: tl.tensor,
-    layer_indices: tl.tensor,
+    programs: tl.tensor,
     workspace: tl.tensor,
     iteration: tl.tensor,
     max_iterations: tl.tensor,
     WEIGHT_DTYPE: tl.constexpr,
 ) -> None:
-    """Both products of an iteration."""
+    """Computes both products of an iteration."""
     dtype: tl.constexpr = workspace.dtype.element_ty
-    layer, _, group, output = _locate_strip(table, layer_indices, fields.FIRST_STRIP)
-    iteration = get_search_iteration(layer, workspace, group, iteration)
+    program = load_program(table, programs, workspace)
+    iteration = get_search_iteration(program, iteration)
     if (iteration < 0) | (iteration >= max_iterations):
         return
-    outputs, taps = load_field(layer, fields.OUTPUTS), load_field(layer, fields.TAPS)
-    weight = load_pointer(layer, fields.WEIGHT, WEIGHT_DTYPE) + group * taps
-    x = get_region(layer, workspace, fields.BASIS, iteration)
-    image, scale = _apply_filter(
-        layer, weight, x + group * load_field(layer, fields.INPUTS), output
-    )
-    tl.store(get_region(layer, workspace, fields.SCALE, 0) + group, scale, tl.min(output) == 0)
+    outputs, taps = load_field(program, fields.OUTPUTS), load_field(program, fields.TAPS)
+    output = program.tile * STRIP_SIZE + tl.arange(0, STRIP_SIZE)
+    weight, x = get_weight(program, WEIGHT_DTYPE), get_region(program, fields.BASIS, iteration)
+    image, scale = _apply_filter(program, weight, x, output)
+    tl.store(get_region(program, fields.SCALE), scale, program.tile == 0)
 
     inverse_scale = safe_divide(1.0, scale)
-    columns = get_region(layer, workspace, fields.COLUMNS, 0) + group * taps * outputs + output
+    columns = get_region(program, fields.COLUMNS) + output
     start = 0
     while start < taps:
         for tap in tl.static_range(9):
@@ -93,24 +82,22 @@ def multiply_depthwise(
 @triton.jit(do_not_specialize=["iteration"])
 def fold_depthwise_gradient(
     table: tl.tensor,
-    layer_indices: tl.tensor,
+    programs: tl.tensor,
     workspace: tl.tensor,
     iteration: tl.tensor,
     WEIGHT_DTYPE: tl.constexpr,
 ) -> None:
-    """As `fold_gradient`, with a split for each strip."""
-    layer, program_index, group, output = _locate_strip(
-        table, layer_indices, fields.FIRST_GRADIENT_STRIP
-    )
-    if get_search_iteration(layer, workspace, group, iteration) != 0:
+    """Computes the same sum as `fold_gradient`, with a split for each strip."""
+    program = load_program(table, programs, workspace)
+    if get_search_iteration(program, iteration) != 0:
         return
-    taps = load_field(layer, fields.TAPS)
-    weight = load_pointer(layer, fields.WEIGHT, WEIGHT_DTYPE) + group * taps
-    x = get_region(layer, workspace, fields.BASIS, 0) + group * load_field(layer, fields.INPUTS)
-    image, _ = _apply_filter(layer, weight, x, output)
-    image *= 1 / load_estimate(layer, workspace, group)
-    gradient = get_region(layer, workspace, fields.GRADIENT, 0) + program_index.to(tl.int64) * taps
+    taps = load_field(program, fields.TAPS)
+    output = program.tile * STRIP_SIZE + tl.arange(0, STRIP_SIZE)
+    weight, x = get_weight(program, WEIGHT_DTYPE), get_region(program, fields.BASIS)
+    image, _ = _apply_filter(program, weight, x, output)
+    image *= 1 / tl.load(get_region(program, fields.ESTIMATE))
+    gradient = get_region(program, fields.GRADIENT) + program.tile.to(tl.int64) * taps
     tap = 0
     while tap < taps:
-        tl.store(gradient + tap, tl.sum(image * _gather_tap(layer, x, tap, output)))
+        tl.store(gradient + tap, tl.sum(image * _gather_tap(program, x, tap, output)))
         tap += 1

@@ -6,7 +6,7 @@ The launches are the same at every call. The programs of a group that is done re
 import functools
 import math
 import traceback
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ _TRITON_DTYPES = {
     torch.float16: tl.float16,
 }
 _WARP_COUNTS = {"multiply_depthwise": 2, "fold_depthwise_gradient": 2, "subtract_block": 8}
+# With at most 168 registers a thread, three programs fit on a multiprocessor.
+_MAX_REGISTERS = {"update_block": 168}
 # These branch on a floating-point reduction. If a product is fused into a sum across lanes, each
 # lane rounds only the other's product, so lanes can differ by an ulp and take different branches.
 _UNFUSED_KERNELS = ("evaluate_search", "shrink_block")
@@ -37,6 +39,7 @@ def get_compile_options(kernel: Any) -> dict[str, Any]:
     name = kernel.__name__
     return {
         "num_warps": _WARP_COUNTS.get(name, 4),
+        "maxnreg": _MAX_REGISTERS.get(name),
         "enable_fp_fusion": name not in _UNFUSED_KERNELS,
     }
 
@@ -59,22 +62,17 @@ def _compile_and_launch(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any
         ) from error
 
 
-class _Tables(NamedTuple):
-    layers: Upload
-    layout: Layout
-
-
 _get_layout = functools.lru_cache(maxsize=64)(compute_layout)
 
 
 @functools.lru_cache(maxsize=64)
 def _upload_tables(
     operators: tuple[Operator, ...], addresses: bytes, writes_weights: bool, device: torch.device
-) -> _Tables:
+) -> tuple[Upload, Layout]:
     layout = _get_layout(operators, writes_weights, device)
     rows = layout.rows.copy()
     rows[:, :4] = np.frombuffer(addresses, np.int64).reshape(-1, 4)
-    return _Tables(Upload([rows], device), layout)
+    return Upload([rows], device), layout
 
 
 def run_lanczos_(
@@ -85,8 +83,7 @@ def run_lanczos_(
     out: Estimates,
 ) -> None:
     """`addresses` is from `OperatorCall.get_addresses`."""
-    device = out.norms.device
-    tables = _upload_tables(operators, addresses, config.writes_weights, device)
+    tables = _upload_tables(operators, addresses, config.writes_weights, out.norms.device)
     with torch.cuda.device(out.norms.get_device()):
         _Launcher(*tables, weight_dtype, config, out).run_schedule()
 
@@ -102,7 +99,7 @@ class _Launcher:
     ) -> None:
         acquire_uploads(layers, *layout.uploads)
         (table,) = layers.tables
-        self.table, self.grids, self.config, self.out = table, layout.layer_indices, config, out
+        self.table, self.grids, self.config, self.out = table, layout.grids, config, out
         self.workspace = out.norms.new_empty(
             layout.fixed_size + (config.max_iterations + 1) * layout.iteration_stride
         )
@@ -115,12 +112,12 @@ class _Launcher:
         self.skip = no_skip if config.skip is None else config.skip.float()
         self.compiled_kernels: dict[tuple[str, int], Any] = {}
 
-    def launch(self, kernel: Any, layer_indices: Tensor, *arguments: Any, variant: int = 0) -> None:
+    def launch(self, kernel: Any, programs: Tensor, *arguments: Any, variant: int = 0) -> None:
         """Later launches of a variant skip Triton's kernel cache lookup, half of their cost."""
-        key, grid = (kernel.__name__, variant), (layer_indices.shape[0], 1, 1)
+        key, grid = (kernel.__name__, variant), (programs.shape[0], 1, 1)
         if not grid[0]:
             return
-        arguments = self.table, layer_indices, self.workspace, *arguments
+        arguments = self.table, programs, self.workspace, *arguments
         if compiled_kernel := self.compiled_kernels.get(key):
             compiled_kernel[grid](*arguments)
         else:
@@ -173,27 +170,18 @@ class _Launcher:
         for power in range(self.limits.refresh_iterations):
             position = iteration, power
             self.launch(clip_matrix.multiply_block, grids.row_tiles, *position, step_count, dtype)
-            self.launch(clip_matrix.orthonormalize_image, grids.groups, *position)
+            self.launch(clip_matrix.orthonormalize_image, grids.matrices, *position)
             self.launch(clip_matrix.update_block, grids.column_tiles, *position, dtype)
-        self.launch(clip_matrix.shrink_block, grids.groups, iteration, self.caps)
+        self.launch(clip_matrix.shrink_block, grids.matrices, iteration, self.caps)
         self.launch(clip_matrix.subtract_block, grids.update_tiles, iteration, step_count, dtype)
 
     def clip_convolutions(self, iteration: int) -> None:
         grids, config, dtype = self.grids, self.config, self.dtype
         if len(grids.gradient_tiles):  # With one iteration, only searches that start now take part.
-            self.launch(
-                products.multiply_forward,
-                grids.forward_tiles,
-                iteration,
-                1,
-                dtype,
-                self.tile_pixels,
-            )
+            tiling = iteration, 1, dtype, self.tile_pixels
+            self.launch(products.multiply_forward, grids.forward_tiles, *tiling)
             self.launch(clip_convolution.fold_gradient, grids.gradient_tiles, iteration)
         self.launch(depthwise.fold_depthwise_gradient, grids.gradient_strips, iteration, dtype)
-        if len(grids.gradient_tiles) or len(grids.gradient_strips):
-            self.launch(clip_convolution.measure_gradient, grids.weight_chunks, iteration, dtype)
-            self.launch(
-                clip_convolution.subtract_gradient, grids.weight_chunks, iteration,
-                config.step_count, self.caps, config.max_overshoot, dtype,
-            )  # fmt: skip
+        self.launch(clip_convolution.measure_gradient, grids.gradient_chunks, iteration, dtype)
+        arguments = iteration, config.step_count, self.caps, config.max_overshoot, dtype
+        self.launch(clip_convolution.subtract_gradient, grids.gradient_chunks, *arguments)

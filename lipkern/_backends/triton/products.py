@@ -16,33 +16,24 @@ from .table import (
     MAX_SPLITS,
     TILE_ROWS,
     TILE_TERMS,
+    Program,
     get_region,
     get_search_iteration,
     get_width,
     load_field,
     load_pointer,
-    locate_program,
+    load_program,
 )
 from .vectors import restrict_mask, safe_divide
+from .weights import get_weight
 
 
 @triton.jit
-def unravel_index(
-    index: tl.tensor, middle_size: tl.tensor, inner_size: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    return (
-        index // (middle_size * inner_size),
-        index // inner_size % middle_size,
-        index % inner_size,
-    )
-
-
-@triton.jit
-def unravel_term(layer: tl.tensor, term: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Terms are numbered in the weight's memory order, so that its loads coalesce."""
-    channels_last = load_field(layer, fields.CHANNELS_LAST) != 0
+def unravel_term(program: Program, term: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The channel and tap. Terms are in the weight's memory order, so that its loads coalesce."""
+    channels_last = load_field(program, fields.CHANNELS_LAST) != 0
     inner_size = tl.where(
-        channels_last, load_field(layer, fields.CHANNELS), load_field(layer, fields.TAPS)
+        channels_last, load_field(program, fields.CHANNELS), load_field(program, fields.TAPS)
     )
     major = term // inner_size
     minor = term - major * inner_size
@@ -59,110 +50,84 @@ def accumulate_dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def get_operands(
-    layer: tl.tensor, workspace: tl.tensor, group: tl.tensor, WEIGHT_DTYPE: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The group's weight, and the first of its partial images."""
-    rows = group.to(tl.int64) * load_field(layer, fields.ROWS)
-    weight = load_pointer(layer, fields.WEIGHT, WEIGHT_DTYPE)
-    weight += rows * load_field(layer, fields.CHANNELS) * load_field(layer, fields.TAPS)
-    splits = load_field(layer, fields.FORWARD_SPLITS)
-    image = get_region(layer, workspace, fields.IMAGE, 0)
-    return weight, image + rows * splits * load_field(layer, fields.OUTPUTS)
+def get_split(program: Program, field: tl.constexpr, count: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The start and end of the program's split of `count` terms, whose size is in `field`."""
+    split_size = load_field(program, field)
+    start = program.split * split_size
+    return start, tl.minimum(start + split_size, count)
 
 
 @triton.jit
-def _multiply_forward_tile(
-    layer: tl.tensor,
-    program_index: tl.tensor,
-    workspace: tl.tensor,
-    iteration: tl.tensor,
-    max_iterations: tl.tensor,
-    WEIGHT_DTYPE: tl.constexpr,
-    TILE_PIXELS: tl.constexpr,
-) -> None:
-    HEIGHT: tl.constexpr = TILE_ROWS if TILE_PIXELS > 1 else FORWARD_ROWS
-    dtype: tl.constexpr = workspace.dtype.element_ty
-    rows = load_field(layer, fields.ROWS)
-    outputs = load_field(layer, fields.OUTPUTS)
-    inputs = load_field(layer, fields.INPUTS)
-    width = get_width(layer)
-    split_size = load_field(layer, fields.FORWARD_SPLIT_SIZE)
-    pixel_tile_count = tl.cdiv(outputs, TILE_PIXELS)
-    splits = load_field(layer, fields.FORWARD_SPLITS)
-    group_split, row_tile, pixel_tile = unravel_index(
-        program_index, tl.cdiv(rows, HEIGHT), pixel_tile_count
-    )
-    group, split = group_split // splits, group_split % splits
-    iteration = get_search_iteration(layer, workspace, group, iteration)
-    if (iteration < 0) | (iteration >= max_iterations):
-        return
+def _apply_convolution(
+    program: Program, weight: tl.tensor, x: tl.tensor, TILE_PIXELS: tl.constexpr
+) -> tl.tensor:
+    """Stores a tile of the image, and returns its largest magnitude."""
+    dtype: tl.constexpr = x.dtype.element_ty
+    TERMS: tl.constexpr = TILE_TERMS // 2 if dtype == tl.float64 else TILE_TERMS
+    rows, width = load_field(program, fields.ROWS), get_width(program)
+    inputs, outputs = load_field(program, fields.INPUTS), load_field(program, fields.OUTPUTS)
+    gather = load_pointer(program, fields.GATHER, tl.int32)
+    row = program.tile * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    output = program.column_tile * TILE_PIXELS + tl.arange(0, TILE_PIXELS)[None, :]
+    weight += row.to(tl.int64) * width
+    image = get_region(program, fields.IMAGE) + (program.split.to(tl.int64) * rows + row) * outputs
+    start, end = get_split(program, fields.FORWARD_SPLIT_SIZE, width)
+    tile = tl.zeros((TILE_ROWS, TILE_PIXELS), dtype)
+    while start < end:
+        term = start + tl.arange(0, TERMS)
+        channel, tap = unravel_term(program, term)
+        gather_mask = (term < end)[:, None] & (output < outputs)
+        pixel = tl.load(gather + tap[:, None] * outputs + output, gather_mask, -1)
+        w = tl.load(weight + term[None, :], (row < rows) & (term < end)[None, :], 0.0)
+        values = tl.load(x + channel[:, None] * inputs + pixel, pixel >= 0, 0.0)
+        tile = accumulate_dot(w.to(dtype), values, tile)
+        start += TERMS
+    tl.store(image + output, tile, (row < rows) & (output < outputs))
+    return tl.max(tl.abs(tile))
 
-    weight, image = get_operands(layer, workspace, group, WEIGHT_DTYPE)
-    x = (
-        get_region(layer, workspace, fields.BASIS, iteration)
-        + group.to(tl.int64) * load_field(layer, fields.CHANNELS) * inputs
-    )
-    row = row_tile * HEIGHT + tl.arange(0, HEIGHT)
+
+@triton.jit
+def _apply_matrix(program: Program, weight: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Stores a tile of the image, and returns its largest magnitude."""
+    rows, width = load_field(program, fields.ROWS), get_width(program)
+    row = program.tile * FORWARD_ROWS + tl.arange(0, FORWARD_ROWS)
     weight += row.to(tl.int64)[:, None] * width
-    image += (split.to(tl.int64) * rows + row) * outputs
-    start, end = split * split_size, tl.minimum(split * split_size + split_size, width)
-
-    if TILE_PIXELS > 1:
-        TERMS: tl.constexpr = TILE_TERMS // 2 if dtype == tl.float64 else TILE_TERMS
-        gather = load_pointer(layer, fields.GATHER, tl.int32)
-        output = pixel_tile * TILE_PIXELS + tl.arange(0, TILE_PIXELS)
-        tile = tl.zeros((HEIGHT, TILE_PIXELS), dtype)
-        while start < end:
-            term = start + tl.arange(0, TERMS)
-            channel, tap = unravel_term(layer, term)
-            gather_mask = (term < end)[:, None] & (output < outputs)[None, :]
-            pixel = tl.load(gather + tap[:, None] * outputs + output[None, :], gather_mask, -1)
-            w = tl.load(weight + term[None, :], (row < rows)[:, None] & (term < end)[None, :], 0.0)
-            values = tl.load(x + channel[:, None] * inputs + pixel, pixel >= 0, 0.0)
-            tile = accumulate_dot(w.to(dtype), values, tile)
-            start += TERMS
-        mask = (row < rows)[:, None] & (output < outputs)[None, :]
-        tl.store(image[:, None] + output[None, :], tile, mask)
-        max_magnitude = tl.max(tl.abs(tile))
-    else:
-        products = tl.zeros((HEIGHT, FORWARD_COLUMNS), dtype)
-        while start < end:
-            term = start + tl.arange(0, FORWARD_COLUMNS)
-            w = tl.load(weight + term[None, :], (row < rows)[:, None] & (term < end)[None, :], 0.0)
-            products += w.to(dtype) * tl.load(x + term, term < end, 0.0)[None, :]
-            start += FORWARD_COLUMNS
-        sums = tl.sum(products, 1)
-        tl.store(image, sums, row < rows)
-        max_magnitude = tl.max(tl.abs(sums))
-
-    # The first image's largest entry is close enough to the norm to keep all squares in range. A
-    # maximum does not depend on the programs' execution order.
-    if iteration == 0:
-        tl.atomic_max(
-            get_region(layer, workspace, fields.SCALE, 0) + group, max_magnitude, sem="relaxed"
-        )
+    image = get_region(program, fields.IMAGE) + program.split.to(tl.int64) * rows
+    start, end = get_split(program, fields.FORWARD_SPLIT_SIZE, width)
+    products = tl.zeros((FORWARD_ROWS, FORWARD_COLUMNS), x.dtype.element_ty)
+    while start < end:
+        term = start + tl.arange(0, FORWARD_COLUMNS)
+        w = tl.load(weight + term[None, :], (row < rows)[:, None] & (term < end)[None, :], 0.0)
+        products += w.to(products.dtype) * tl.load(x + term, term < end, 0.0)[None, :]
+        start += FORWARD_COLUMNS
+    sums = tl.sum(products, 1)
+    tl.store(image + row, sums, row < rows)
+    return tl.max(tl.abs(sums))
 
 
 @triton.jit(do_not_specialize=["iteration", "max_iterations"])
 def multiply_forward(
     table: tl.tensor,
-    layer_indices: tl.tensor,
+    programs: tl.tensor,
     workspace: tl.tensor,
     iteration: tl.tensor,
     max_iterations: tl.tensor,
     WEIGHT_DTYPE: tl.constexpr,
     TILE_PIXELS: tl.constexpr,
 ) -> None:
-    layer, program_index = locate_program(table, layer_indices, fields.FIRST_FORWARD)
-    if TILE_PIXELS > 1 and tl.load(layer + fields.GATHER) != 0:
-        _multiply_forward_tile(
-            layer, program_index, workspace, iteration, max_iterations, WEIGHT_DTYPE, TILE_PIXELS
-        )
+    program = load_program(table, programs, workspace)
+    iteration = get_search_iteration(program, iteration)
+    if (iteration < 0) | (iteration >= max_iterations):
+        return
+    weight, x = get_weight(program, WEIGHT_DTYPE), get_region(program, fields.BASIS, iteration)
+    if TILE_PIXELS > 1 and tl.load(program.layer + fields.GATHER) != 0:
+        max_magnitude = _apply_convolution(program, weight, x, TILE_PIXELS)
     else:
-        _multiply_forward_tile(
-            layer, program_index, workspace, iteration, max_iterations, WEIGHT_DTYPE, 1
-        )
+        max_magnitude = _apply_matrix(program, weight, x)
+    # The first image's largest entry is close enough to the norm to keep all squares in range. A
+    # maximum does not depend on the programs' execution order.
+    if iteration == 0:
+        tl.atomic_max(get_region(program, fields.SCALE), max_magnitude, sem="relaxed")
 
 
 @triton.jit
@@ -176,95 +141,59 @@ def add_splits(
     return accumulator
 
 
-@triton.jit
-def _multiply_adjoint_tile(
-    layer: tl.tensor,
-    program_index: tl.tensor,
-    workspace: tl.tensor,
-    iteration: tl.tensor,
-    max_iterations: tl.tensor,
-    WEIGHT_DTYPE: tl.constexpr,
-    TILE_PIXELS: tl.constexpr,
-) -> None:
-    TERMS: tl.constexpr = TILE_ROWS if TILE_PIXELS > 1 else ADJOINT_COLUMNS
-    dtype: tl.constexpr = workspace.dtype.element_ty
-    rows = load_field(layer, fields.ROWS)
-    outputs = load_field(layer, fields.OUTPUTS)
-    taps = load_field(layer, fields.TAPS)
-    width = load_field(layer, fields.CHANNELS) * taps
-    split_size = load_field(layer, fields.ADJOINT_SPLIT_SIZE)
-    splits = load_field(layer, fields.ADJOINT_SPLITS)
-    image_splits = load_field(layer, fields.FORWARD_SPLITS)
-    group_split, term_tile, pixel_tile = unravel_index(
-        program_index, tl.cdiv(width, TERMS), tl.cdiv(outputs, TILE_PIXELS)
-    )
-    group, split = group_split // splits, group_split % splits
-    iteration = get_search_iteration(layer, workspace, group, iteration)
-    if (iteration < 0) | (iteration >= max_iterations):
-        return
-
-    weight, image = get_operands(layer, workspace, group, WEIGHT_DTYPE)
-    columns = (
-        get_region(layer, workspace, fields.COLUMNS, 0) + group_split.to(tl.int64) * width * outputs
-    )
-    inverse_scale = safe_divide(1.0, tl.load(get_region(layer, workspace, fields.SCALE, 0) + group))
-    image_size = rows.to(tl.int64) * outputs
-    term = term_tile * TERMS + tl.arange(0, TERMS)
-    start, end = split * split_size, tl.minimum(split * split_size + split_size, rows)
-
-    if TILE_PIXELS > 1:
-        output = pixel_tile * TILE_PIXELS + tl.arange(0, TILE_PIXELS)
-        tile = tl.zeros((TERMS, TILE_PIXELS), dtype)
-        while start < end:
-            row = (start + tl.arange(0, TILE_TERMS)).to(tl.int64)
-            weight_mask = (term < width)[:, None] & (row < end)[None, :]
-            w = tl.load(weight + row[None, :] * width + term[:, None], weight_mask, 0.0)
-            mask = (row < end)[:, None] & (output < outputs)[None, :]
-            image_pointers = image + row[:, None] * outputs + output[None, :]
-            y = add_splits(image_pointers, mask, image_splits, image_size)
-            tile = accumulate_dot(w.to(dtype), y * inverse_scale, tile)
-            start += TILE_TERMS
-        channel, tap = unravel_term(layer, term)
-        store_mask = (term < width)[:, None] & (output < outputs)[None, :]
-        columns += (channel * taps + tap)[:, None] * outputs + output[None, :]
-        tl.store(columns, tile * inverse_scale, store_mask)
-    else:
-        products = tl.zeros((ADJOINT_ROWS, TERMS), dtype)
-        while start < end:
-            row = (start + tl.arange(0, ADJOINT_ROWS)).to(tl.int64)
-            weight_mask = (row < end)[:, None] & (term < width)[None, :]
-            w = tl.load(weight + row[:, None] * width + term[None, :], weight_mask, 0.0)
-            y = tl.zeros((ADJOINT_ROWS,), dtype)
-            image_split = 0
-            while image_split < image_splits:
-                y += add_splits(
-                    image + image_split * image_size + row,
-                    row < end,
-                    image_splits - image_split,
-                    image_size,
-                )
-                image_split += MAX_SPLITS
-            products += w.to(dtype) * (y * inverse_scale)[:, None]
-            start += ADJOINT_ROWS
-        tl.store(columns + term, tl.sum(products, 0) * inverse_scale, term < width)
-
-
 @triton.jit(do_not_specialize=["iteration", "max_iterations"])
 def multiply_adjoint(
     table: tl.tensor,
-    layer_indices: tl.tensor,
+    programs: tl.tensor,
     workspace: tl.tensor,
     iteration: tl.tensor,
     max_iterations: tl.tensor,
     WEIGHT_DTYPE: tl.constexpr,
     TILE_PIXELS: tl.constexpr,
 ) -> None:
-    layer, program_index = locate_program(table, layer_indices, fields.FIRST_ADJOINT)
-    if TILE_PIXELS > 1 and tl.load(layer + fields.GATHER) != 0:
-        _multiply_adjoint_tile(
-            layer, program_index, workspace, iteration, max_iterations, WEIGHT_DTYPE, TILE_PIXELS
-        )
+    dtype: tl.constexpr = workspace.dtype.element_ty
+    program = load_program(table, programs, workspace)
+    iteration = get_search_iteration(program, iteration)
+    if (iteration < 0) | (iteration >= max_iterations):
+        return
+    rows, width = load_field(program, fields.ROWS), get_width(program)
+    outputs = load_field(program, fields.OUTPUTS)
+    weight, image = get_weight(program, WEIGHT_DTYPE), get_region(program, fields.IMAGE)
+    splits, image_size = load_field(program, fields.FORWARD_SPLITS), rows.to(tl.int64) * outputs
+    inverse_scale = safe_divide(1.0, tl.load(get_region(program, fields.SCALE)))
+    start, end = get_split(program, fields.ADJOINT_SPLIT_SIZE, rows)
+
+    # Triton requires different names for values of different shapes in the two branches.
+    if TILE_PIXELS > 1 and tl.load(program.layer + fields.GATHER) != 0:
+        term = program.tile * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+        output = program.column_tile * TILE_PIXELS + tl.arange(0, TILE_PIXELS)[None, :]
+        tile = tl.zeros((TILE_ROWS, TILE_PIXELS), dtype)
+        while start < end:
+            row = (start + tl.arange(0, TILE_TERMS)).to(tl.int64)
+            weight_mask = (term < width) & (row < end)[None, :]
+            w = tl.load(weight + term + row[None, :] * width, weight_mask, 0.0)
+            mask = (row < end)[:, None] & (output < outputs)
+            y = add_splits(image + output + row[:, None] * outputs, mask, splits, image_size)
+            tile = accumulate_dot(w.to(dtype), y * inverse_scale, tile)
+            start += TILE_TERMS
+        channel, tap = unravel_term(program, term)
+        offset = (channel * load_field(program, fields.TAPS) + tap) * outputs + output
+        columns = get_region(program, fields.COLUMNS) + program.split.to(tl.int64) * width * outputs
+        tl.store(columns + offset, tile * inverse_scale, (term < width) & (output < outputs))
     else:
-        _multiply_adjoint_tile(
-            layer, program_index, workspace, iteration, max_iterations, WEIGHT_DTYPE, 1
-        )
+        column = program.tile * ADJOINT_COLUMNS + tl.arange(0, ADJOINT_COLUMNS)
+        products = tl.zeros((ADJOINT_ROWS, ADJOINT_COLUMNS), dtype)
+        while start < end:
+            row = (start + tl.arange(0, ADJOINT_ROWS)).to(tl.int64)
+            weight_mask = (row < end)[:, None] & (column < width)[None, :]
+            w = tl.load(weight + row[:, None] * width + column[None, :], weight_mask, 0.0)
+            y = tl.zeros((ADJOINT_ROWS,), dtype)
+            split = 0
+            while split < splits:
+                pointers = image + split * image_size + row
+                y += add_splits(pointers, row < end, splits - split, image_size)
+                split += MAX_SPLITS
+            products += w.to(dtype) * (y * inverse_scale)[:, None]
+            start += ADJOINT_ROWS
+        columns = get_region(program, fields.COLUMNS) + program.split.to(tl.int64) * width * outputs
+        tl.store(columns + column, tl.sum(products, 0) * inverse_scale, column < width)

@@ -1,15 +1,9 @@
 """Functions of a block's Gram matrix, as in csrc/cpu/square.h."""
 
-import torch
 import triton
 import triton.language as tl
 
-from ..lanczos_config import get_limits
-from .table import RANK
-
-_RIDGE = tl.constexpr(get_limits(torch.float32).ridge)
-_SIGN_RESOLUTION = tl.constexpr(get_limits(torch.float32).sign_resolution)
-_SIGN_ERROR = tl.constexpr(get_limits(torch.float32).sign_error)
+from .table import LIMITS, RANK
 
 
 @triton.jit
@@ -24,10 +18,10 @@ def _create_identity(dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def invert_cholesky_factor(gram: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """By Gaussian elimination on the first `size` rows. The others are zero."""
+    """Runs Gaussian elimination on the first `size` rows of `gram`, whose other rows are zero."""
     index, identity = tl.arange(0, RANK), _create_identity(gram.dtype)
     diagonal = tl.sum(gram * identity, 1)
-    floors = tl.where(diagonal > 0, diagonal * tl.full((), _RIDGE, gram.dtype), 1.0)
+    floors = tl.where(diagonal > 0, diagonal * tl.full((), LIMITS.value.ridge, gram.dtype), 1.0)
     gram += identity * floors[:, None]
     inverse, i = identity, 0
     while i < size:
@@ -59,15 +53,15 @@ def compute_shrinkage(gram: tl.tensor) -> tl.tensor:
     excess = gram - identity
     bound = 1.01 * tl.maximum(tl.max(tl.sum(tl.abs(excess), 1)), 0.01)
     # The scalars are float64, so that their rounding cannot keep a loop from ending.
-    sign, lower = excess / bound, tl.full((), _SIGN_RESOLUTION, tl.float64)
-    while 1 - lower > _SIGN_ERROR:
+    sign, lower = excess / bound, tl.full((), LIMITS.value.sign_resolution, tl.float64)
+    while 1 - lower > LIMITS.value.sign_error:
         linear, cubic, lower = _get_cubic(lower)
         factor = multiply_exactly(sign, sign) * cubic.to(gram.dtype)
         sign = multiply_exactly(sign, factor + identity * linear.to(gram.dtype))
     root = (multiply_exactly(0.5 * (sign + identity), excess) + identity) / (1 + bound)
     inverse_root, lower = identity, 1 / tl.sqrt(1 + bound.to(tl.float64))
     normalizer = lower.to(gram.dtype)
-    while (1 - lower > _SIGN_ERROR) & (lower > 0):
+    while (1 - lower > LIMITS.value.sign_error) & (lower > 0):
         linear, cubic, lower = _get_cubic(lower)
         factor = multiply_exactly(inverse_root, root) * cubic.to(gram.dtype)
         factor += identity * linear.to(gram.dtype)

@@ -1,7 +1,7 @@
-"""The device table through which one launch serves all layers, and the workspace's layout.
+"""The device tables through which one launch serves all layers, and the workspace's layout.
 
-Triton cannot index its arguments at run time, so each layer is a row of int64 fields, and each
-program reads the index of its layer from `layer_indices`.
+Triton cannot index its arguments at run time, so each layer is a row of int64 fields in `table`,
+and each program reads its layer, group and tile from its row of `programs`.
 """
 
 from collections.abc import Sequence
@@ -16,36 +16,39 @@ from torch import Tensor
 from ..._C import MAX_BLOCK_ROWS
 from ..._core.linear_operator import Operator, upload_window_tables
 from ..._utils.upload import Upload
+from ..lanczos_config import get_limits
 
-FIELD_COUNT = tl.constexpr(51)
 (
-    # Reported by the extension, and updated whenever a tensor's address changes.
+    # The extension reports these, which are updated whenever a tensor's address changes.
     WEIGHT, VECTOR, BLOCK, CHANNELS_LAST,
     GROUPS, ROWS, CHANNELS, TAPS, INPUTS, OUTPUTS, BLOCK_ROWS,
-    # Addresses of the pixel tables, 0 for a plain matrix.
+    # The addresses of the pixel tables are 0 for a plain matrix.
     GATHER, SCATTER, SLOTS,
     # Each product's reduction is divided into splits, which later programs sum in order.
     FORWARD_SPLIT_SIZE, FORWARD_SPLITS, ADJOINT_SPLIT_SIZE, ADJOINT_SPLITS,
     GRADIENT_SPLIT_SIZE, GRADIENT_SPLITS,
-    # The layer's first program in each of the `Grids`.
-    FIRST_FORWARD, FIRST_ADJOINT, FIRST_STRIP, FIRST_BLOCK, FIRST_GROUP, FIRST_CHUNK,
-    FIRST_GRADIENT_TILE, FIRST_GRADIENT_STRIP, FIRST_ROW_TILE, FIRST_COLUMN_TILE, FIRST_UPDATE_TILE,
+    # The index of the layer's first group among the groups of all layers.
+    FIRST_GROUP,
     # The workspace stride between iterations of the regions from BASIS on.
     ITERATION_STRIDE,
-    # Offsets of the regions in the workspace. For each group: the iteration at which its search
-    # starts, that search's length, its norm, the factor that ends its projection, and whether its
-    # block is refreshed.
+    # The other fields are the offsets of regions in the workspace. The first five regions hold the
+    # iteration at which a group's search starts, that search's length, the group's norm, the factor
+    # that ends its projection, and whether its block is refreshed.
     START, LENGTH, ESTIMATE, FACTOR, IS_REFRESHED,
-    SCALE, IMAGE, COLUMNS, GRADIENT, GRADIENT_SUMS, BLOCK_IMAGE, GRAMS, MIXING,
+    SCALE, IMAGE, COLUMNS, GRADIENT, GRADIENT_SQUARES, GRADIENT_DOTS, BLOCK_IMAGE, GRAMS, MIXING,
     BASIS, SQUARES, DOTS, ALPHA, NORM, COEFFICIENT,
-) = map(tl.constexpr, range(51))  # fmt: skip
+) = map(tl.constexpr, range(42))  # fmt: skip
+# A region's size for one group follows its offset by this many fields.
+REGION_COUNT = COEFFICIENT + 1 - START
 
 # The START of a group that is done, which no iteration reaches.
 DONE = tl.constexpr(2.0**20)
+# Only `floor` and `squarings` differ between these.
+LIMITS, LIMITS_64 = (tl.constexpr(get_limits(dtype)) for dtype in (torch.float32, torch.float64))
 
 # The rows and terms of a convolution's tile. Hopper's wgmma requires at least 64 rows.
 TILE_ROWS, TILE_TERMS = map(tl.constexpr, (64, 32))
-# Of a convolution's forward product. Trades parallelism against the adjoint's loads.
+# More splits of a convolution's forward product add parallelism, but also loads in the adjoint.
 MAX_SPLITS = tl.constexpr(4)
 # Output pixels of a depthwise layer per program.
 STRIP_SIZE = tl.constexpr(256)
@@ -60,86 +63,92 @@ CHUNK_SIZE = tl.constexpr(2048)
 RANK = tl.constexpr(MAX_BLOCK_ROWS)
 
 
-@triton.jit
-def locate_program(
-    table: tl.tensor, layer_indices: tl.tensor, first_program_field: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """This program's layer, and its index among that layer's programs."""
-    layer = table + tl.load(layer_indices + tl.program_id(0)) * FIELD_COUNT
-    return layer, tl.program_id(0) - load_field(layer, first_program_field)
+class Program(NamedTuple):
+    """One program's operands. `tile` and `column_tile` index the two axes of its result."""
+
+    workspace: tl.tensor
+    layer: tl.tensor
+    layer_index: tl.tensor
+    group: tl.tensor
+    split: tl.tensor
+    tile: tl.tensor
+    column_tile: tl.tensor
 
 
 @triton.jit
-def load_field(layer: tl.tensor, index: tl.constexpr) -> tl.tensor:
-    return tl.load(layer + index).to(tl.int32)
+def load_program(table: tl.tensor, programs: tl.tensor, workspace: tl.tensor) -> Program:
+    row = programs + tl.program_id(0).to(tl.int64) * 5
+    layer_index, group = tl.load(row), tl.load(row + 1).to(tl.int64)
+    layer = table + layer_index * (START + 2 * REGION_COUNT)
+    split, tile, column_tile = tl.load(row + 2), tl.load(row + 3), tl.load(row + 4)
+    return Program(workspace, layer, layer_index, group, split, tile, column_tile)
 
 
 @triton.jit
-def load_pointer(layer: tl.tensor, index: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    return tl.load(layer + index).to(tl.pointer_type(dtype))
+def load_field(program: Program, field: tl.constexpr) -> tl.tensor:
+    return tl.load(program.layer + field).to(tl.int32)
 
 
 @triton.jit
-def get_region(
-    layer: tl.tensor, workspace: tl.tensor, index: tl.constexpr, iteration: tl.tensor
-) -> tl.tensor:
-    return workspace + tl.load(layer + index) + iteration * tl.load(layer + ITERATION_STRIDE)
+def load_pointer(program: Program, field: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    return tl.load(program.layer + field).to(tl.pointer_type(dtype))
 
 
 @triton.jit
-def get_search_iteration(
-    layer: tl.tensor, workspace: tl.tensor, group: tl.tensor, iteration: tl.tensor
-) -> tl.tensor:
+def get_region(program: Program, region: tl.constexpr, iteration: tl.tensor = 0) -> tl.tensor:
+    """A pointer to the group's part of `region`. Outside IMAGE to DOTS, that is one element."""
+    size = 1 if region < IMAGE or region > DOTS else tl.load(program.layer + REGION_COUNT + region)
+    offset = tl.load(program.layer + region) + program.group * size
+    return program.workspace + offset + iteration * tl.load(program.layer + ITERATION_STRIDE)
+
+
+@triton.jit
+def get_search_iteration(program: Program, iteration: tl.tensor) -> tl.tensor:
     """`iteration` of the schedule, counted from the start of this group's search.
 
     It is negative once the group is done. Between two iterations, it is 0 for the next one exactly
     if the group is being clipped.
     """
-    return iteration - tl.load(get_region(layer, workspace, START, 0) + group).to(tl.int32)
+    return iteration - tl.load(get_region(program, START)).to(tl.int32)
 
 
 @triton.jit
-def load_estimate(layer: tl.tensor, workspace: tl.tensor, group: tl.tensor) -> tl.tensor:
-    return tl.load(get_region(layer, workspace, ESTIMATE, 0) + group)
+def get_width(program: Program) -> tl.tensor:
+    return load_field(program, CHANNELS) * load_field(program, TAPS)
 
 
-@triton.jit
-def load_cap(caps: tl.tensor, layer_indices: tl.tensor) -> tl.tensor:
-    """Of this program's layer."""
-    return tl.load(caps + tl.load(layer_indices + tl.program_id(0)))
+class Grids(NamedTuple):
+    """The `programs` of each kind of launch."""
 
-
-@triton.jit
-def get_width(layer: tl.tensor) -> tl.tensor:
-    return load_field(layer, CHANNELS) * load_field(layer, TAPS)
-
-
-class Grids[T](NamedTuple):
-    """One item for each kind of launch."""
-
-    forward_tiles: T
-    adjoint_tiles: T
-    depthwise_strips: T
-    vector_blocks: T
-    groups: T
-    weight_chunks: T
-    gradient_tiles: T
-    gradient_strips: T
-    row_tiles: T
-    column_tiles: T
-    update_tiles: T
+    groups: Tensor
+    vector_blocks: Tensor
+    forward_tiles: Tensor
+    adjoint_tiles: Tensor
+    depthwise_strips: Tensor
+    weight_chunks: Tensor
+    gradient_tiles: Tensor
+    gradient_strips: Tensor
+    gradient_chunks: Tensor
+    matrices: Tensor
+    row_tiles: Tensor
+    column_tiles: Tensor
+    update_tiles: Tensor
 
 
 class Layout(NamedTuple):
     """The part of the launch plan that depends only on the shapes."""
 
     rows: np.ndarray
-    layer_indices: Grids[Tensor]
+    grids: Grids
     uploads: set[Upload]
-    """Those of `layer_indices`, and of the pixel tables whose addresses are in `rows`."""
+    """The uploads of `grids`, and of the pixel tables whose addresses are in `rows`."""
     tile_pixels: int
     fixed_size: int
     iteration_stride: int
+
+
+type _Shapes = dict[str, tuple[int, int, int]]
+"""One group's numbers of splits, tiles and column tiles, in each of the `Grids` that it is in."""
 
 
 def _split_reduction(term_count: int, granularity: int, max_splits: int) -> tuple[int, int]:
@@ -168,84 +177,89 @@ def _select_tile_pixels(operators: Sequence[Operator]) -> int:
     return 1 if not convolutions else 16 if count_steps(16) < 1.4 * count_steps(32) else 32
 
 
-def _plan_clipping(op: Operator) -> tuple[list[int], list[int], list[int]]:
-    """As `_plan_layer`, from GRADIENT_SPLIT_SIZE, FIRST_CHUNK and GRADIENT on."""
-    width, rank = op.channels * op.taps, RANK.value
-    chunk_count = triton.cdiv(op.rows * width, CHUNK_SIZE.value)
-    row_tiles, column_tiles = (triton.cdiv(n, TILE_ROWS.value) for n in (op.rows, width))
-    if op.is_matrix:
-        programs = [chunk_count, 0, 0, row_tiles, column_tiles, row_tiles * column_tiles]
-        gram_size = max(row_tiles, column_tiles) * rank**2
-        return [0, 0], programs, [0, 0, op.rows * rank, gram_size, rank**2]
+def _plan_search(op: Operator, row: np.ndarray, tile_pixels: int) -> _Shapes:
+    """Writes the splits and region sizes of the Lanczos iteration into `row`."""
+    width, sizes = op.channels * op.taps, row[REGION_COUNT:]
+    sizes[START:IMAGE] = sizes[ALPHA:] = 1
+    sizes[BASIS] = vector_size = op.channels * op.inputs
+    sizes[SQUARES] = sizes[DOTS] = block_count = max(1, triton.cdiv(vector_size, BLOCK_SIZE.value))
+    shapes = {"groups": (1, 1, 1), "vector_blocks": (1, block_count, 1)}
     if _is_depthwise(op):
-        split_size, splits = STRIP_SIZE.value, triton.cdiv(op.outputs, STRIP_SIZE.value)
-        programs = [chunk_count, 0, splits, 0, 0, 0]
-    else:
-        tile_count = row_tiles * triton.cdiv(width, TILE_TERMS.value)
-        split_size, splits = _split_reduction(op.outputs, 256, max(128 // max(tile_count, 1), 1))
-        programs = [chunk_count, tile_count * splits, 0, 0, 0, 0]
-    return [split_size, splits], programs, [splits * op.rows * width, 2 * chunk_count, 0, 0, 0]
-
-
-def _plan_layer(
-    op: Operator, tile_pixels: int, writes_weights: bool
-) -> tuple[list[int], list[int], list[int]]:
-    """A layer's splits, and one group's program counts and workspace region sizes."""
-    width, size = op.channels * op.taps, op.channels * op.inputs
-    strip_count = 0
-    if _is_depthwise(op):
-        forward, adjoint, tiles = (0, 0), (1, 1), [0, 0]
-        strip_count = triton.cdiv(op.outputs, STRIP_SIZE.value)
+        forward, adjoint = (0, 0), (1, 1)
+        shapes["depthwise_strips"] = 1, triton.cdiv(op.outputs, STRIP_SIZE.value), 1
     elif op.window:
         # With few pixels there are few tiles, so splits provide the GPU's occupancy.
-        pixels = triton.cdiv(op.outputs, tile_pixels)
-        tiles = [triton.cdiv(n, TILE_ROWS.value) * pixels for n in (op.rows, width)]
-        max_splits = min(max(16 // pixels, 1), MAX_SPLITS.value)
-        forward = _split_reduction(width, 256, max_splits)
+        pixel_tiles = triton.cdiv(op.outputs, tile_pixels)
+        forward = _split_reduction(width, 256, min(max(16 // pixel_tiles, 1), MAX_SPLITS.value))
         adjoint = _split_reduction(op.rows, 1024, 4)
+        shapes["forward_tiles"] = forward[1], triton.cdiv(op.rows, TILE_ROWS.value), pixel_tiles
+        shapes["adjoint_tiles"] = adjoint[1], triton.cdiv(width, TILE_ROWS.value), pixel_tiles
     else:
         forward, adjoint = _split_reduction(width, 1024, 32), _split_reduction(op.rows, 256, 32)
-        tiles = [
-            triton.cdiv(op.rows, FORWARD_ROWS.value),
-            triton.cdiv(width, ADJOINT_COLUMNS.value),
-        ]
-    block_count = max(1, triton.cdiv(size, BLOCK_SIZE.value))
-    programs = [tiles[0] * forward[1], tiles[1] * adjoint[1], strip_count, block_count, 1]
-    product_sizes = [forward[1] * op.rows * op.outputs, adjoint[1] * width * op.outputs]
-    gradient, clip_programs, clip_sizes = (
-        _plan_clipping(op) if writes_weights else ([0] * 2, [0] * 6, [0] * 5)
-    )
-    region_sizes = [*[1] * 6, *product_sizes, *clip_sizes, size, block_count, block_count, 1, 1, 1]
-    return [*forward, *adjoint, *gradient], programs + clip_programs, region_sizes
+        shapes["forward_tiles"] = forward[1], triton.cdiv(op.rows, FORWARD_ROWS.value), 1
+        shapes["adjoint_tiles"] = adjoint[1], triton.cdiv(width, ADJOINT_COLUMNS.value), 1
+    row[FORWARD_SPLIT_SIZE:GRADIENT_SPLIT_SIZE] = *forward, *adjoint
+    sizes[IMAGE] = forward[1] * op.rows * op.outputs
+    sizes[COLUMNS] = adjoint[1] * width * op.outputs
+    return shapes
+
+
+def _plan_clipping(op: Operator, row: np.ndarray) -> _Shapes:
+    """Writes the splits and region sizes of the clipping into `row`."""
+    width, sizes = op.channels * op.taps, row[REGION_COUNT:]
+    chunk_count = triton.cdiv(op.rows * width, CHUNK_SIZE.value)
+    row_tiles, column_tiles = (triton.cdiv(n, TILE_ROWS.value) for n in (op.rows, width))
+    shapes = {"weight_chunks": (1, chunk_count, 1)}
+    if op.is_matrix:
+        sizes[BLOCK_IMAGE], sizes[MIXING] = op.rows * RANK.value, RANK.value**2
+        sizes[GRAMS] = max(row_tiles, column_tiles) * RANK.value**2
+        shapes["matrices"], shapes["update_tiles"] = (1, 1, 1), (1, row_tiles, column_tiles)
+        return shapes | {"row_tiles": (1, row_tiles, 1), "column_tiles": (1, column_tiles, 1)}
+    if _is_depthwise(op):
+        split_size, splits = STRIP_SIZE.value, triton.cdiv(op.outputs, STRIP_SIZE.value)
+        shapes["gradient_strips"] = 1, splits, 1
+    else:
+        term_tiles = triton.cdiv(width, TILE_TERMS.value)
+        max_splits = max(128 // max(row_tiles * term_tiles, 1), 1)
+        split_size, splits = _split_reduction(op.outputs, 256, max_splits)
+        shapes["gradient_tiles"] = splits, row_tiles, term_tiles
+    row[GRADIENT_SPLIT_SIZE], row[GRADIENT_SPLITS] = split_size, splits
+    sizes[GRADIENT] = splits * op.rows * width
+    sizes[GRADIENT_SQUARES] = sizes[GRADIENT_DOTS] = chunk_count
+    return shapes | {"gradient_chunks": (1, chunk_count, 1)}
+
+
+def _list_programs(groups: np.ndarray, layer_shapes: list[_Shapes], grid: str) -> np.ndarray:
+    """A row for each program of `grid`: its layer, group, split, tile and column tile."""
+    shapes = np.column_stack([groups, [layer.get(grid, (0, 0, 0)) for layer in layer_shapes]])
+    counts = shapes.prod(1)
+    layers = np.arange(len(counts)).repeat(counts)
+    indices = np.arange(len(layers)) - (counts.cumsum() - counts)[layers]
+    strides = counts[:, None] // shapes.cumprod(1).clip(min=1)
+    coordinates = indices[:, None] // strides[layers] % shapes[layers]
+    return np.column_stack([layers, coordinates]).astype(np.int32)
 
 
 def compute_layout(
     operators: Sequence[Operator], writes_weights: bool, device: torch.device
 ) -> Layout:
-    rows = np.zeros((len(operators), FIELD_COUNT.value), np.int64)
-    uploads = set()
+    rows = np.zeros((len(operators), START + 2 * REGION_COUNT), np.int64)
+    tile_pixels, uploads, shapes = _select_tile_pixels(operators), set(), []
     for row, op in zip(rows, operators, strict=True):
-        row[GROUPS.value : GATHER.value] = *op[:6], op.block_rows
+        row[GROUPS:GATHER] = *op[:6], op.block_rows
         if op.window:
             uploads.add(window_tables := upload_window_tables(op.window, device))
             gather, scatter = window_tables.tables
-            row[GATHER.value : SLOTS.value + 1] = (
-                gather.data_ptr(),
-                scatter.data_ptr(),
-                len(scatter),
-            )
+            row[GATHER : SLOTS + 1] = gather.data_ptr(), scatter.data_ptr(), len(scatter)
+        clipping_shapes = _plan_clipping(op, row) if writes_weights else {}
+        shapes.append(_plan_search(op, row, tile_pixels) | clipping_shapes)
 
-    tile_pixels = _select_tile_pixels(operators)
-    layer_plans = [_plan_layer(op, tile_pixels, writes_weights) for op in operators]
-    splits, programs, region_sizes = map(np.array, zip(*layer_plans, strict=True))
-    groups = rows[:, [GROUPS.value]]
-    programs, region_sizes = programs * groups, (region_sizes * groups).T
-    rows[:, FORWARD_SPLIT_SIZE.value : FIRST_FORWARD.value] = splits
-    rows[:, FIRST_FORWARD.value : ITERATION_STRIDE.value] = programs.cumsum(0) - programs
-    region_offsets = region_sizes.cumsum().reshape(region_sizes.shape) - region_sizes
-    rows[:, START.value : COEFFICIENT.value + 1] = region_offsets.T
-    fixed_size = int(rows[0, BASIS.value])
-    rows[:, ITERATION_STRIDE.value] = iteration_stride = int(region_sizes.sum()) - fixed_size
-    layers = np.arange(len(operators), dtype=np.int32)
-    uploads.add(grids := Upload([layers.repeat(counts) for counts in programs.T], device))
+    groups = rows[:, GROUPS]
+    rows[:, FIRST_GROUP] = groups.cumsum() - groups
+    sizes = rows[:, START + REGION_COUNT :].T * groups
+    rows[:, START : START + REGION_COUNT] = (sizes.cumsum().reshape(sizes.shape) - sizes).T
+    fixed_size = int(rows[0, BASIS])
+    rows[:, ITERATION_STRIDE] = iteration_stride = int(sizes.sum()) - fixed_size
+    grids = Upload([_list_programs(groups, shapes, grid) for grid in Grids._fields], device)
+    uploads.add(grids)
     return Layout(rows, Grids(*grids.tables), uploads, tile_pixels, fixed_size, iteration_stride)
