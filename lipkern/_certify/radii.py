@@ -50,7 +50,7 @@ class OutputBounds(NamedTuple):
 
 def compute_radii(logits: Tensor, p: float, upper: float, outputs: OutputBounds | None) -> Tensor:
     _check_logits(logits, outputs)
-    check_precision(logits, outputs.arithmetic if outputs else Arithmetic())
+    check_precision(logits.detach(), outputs.arithmetic if outputs else Arithmetic())
     class_count = logits.shape[-1]
     flat = logits.detach().reshape(-1, class_count)
     top_logits, predictions = (x.cpu() for x in flat.max(1))

@@ -171,11 +171,11 @@ def _remove_inactive_dropout(graph: fx.Graph) -> None:
 
 
 def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    """Both ran the same kernels, so the tolerance need only allow for a GPU's summation order."""
+    """Allows for summation order and, on a GPU, for the TF32 kernels that cuDNN may choose."""
     if actual.shape != expected.shape:
         return False
     if not actual.is_floating_point() or actual.numel() == 0:
         return True
     scale = expected.nan_to_num(0, 0, 0).abs().max().item()
-    tolerance = max(1e-3, 4 * torch.finfo(actual.dtype).eps) * scale
+    tolerance = max(1e-2 if actual.is_cuda else 1e-3, 4 * torch.finfo(actual.dtype).eps) * scale
     return torch.allclose(actual, expected.to(actual), rtol=0, atol=tolerance, equal_nan=True)

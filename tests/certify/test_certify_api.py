@@ -101,6 +101,14 @@ def test_model_on_the_gpu():
     assert all(weight.is_cuda for weight in model.parameters())
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_tf32_rounding_is_not_mistaken_for_batch_mixing():
+    layers = [module for _ in range(8) for module in (nn.Conv2d(64, 64, 3, bias=False), nn.ReLU())]
+    model, x = nn.Sequential(*layers, nn.Flatten()).cuda(), torch.randn(3, 64, 18, 18).cuda()
+    certificate = certify(model, x[:1], 1, search_steps=0)
+    assert certificate.compute_radii(model.double()(x.double())).shape == (3,)
+
+
 def test_inputs_and_outputs_are_concatenated():
     def forward(self, x, more, index):
         return {"a": 3 * x + self.table(index), "b": [4 * more["y"], None], "c": torch.ones(2)}

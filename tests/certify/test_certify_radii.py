@@ -20,7 +20,7 @@ from certify_oracles import (
 )
 from torch import nn
 
-from lipkern import Certificate, certify
+from lipkern import Certificate, certify, register_bound
 from lipkern._certify import radii
 from lipkern._certify.api import certify_graph
 from lipkern.nn import GroupSort
@@ -215,33 +215,77 @@ def test_model_with_16_bit_steps_has_no_radii(forward, dtype):
         certificate.compute_radii(model(x))
 
 
+def simulate_settings(monkeypatch, settings, has_hardware_support=True):
+    """The settings themselves cannot be restored to their initial state."""
+    capabilities = dict.fromkeys(("amx_bf16", "amx_fp16"), has_hardware_support)
+    monkeypatch.setattr(
+        torch._C, "_get_fp32_precision_getter", lambda *key: settings.get(key, "none")
+    )
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_capability", lambda _: (8, 0) if has_hardware_support else (7, 5)
+    )
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+
+
+def certify_on_device_type(model, x, device_type):
+    graph = export_graph(model, x)._replace(device_type=device_type)
+    return certify_graph(graph, 2, search_steps=0, progress=False)
+
+
+def make_convolutional_classifier():
+    return nn.Sequential(nn.Conv1d(2, 3, 4), nn.Flatten())
+
+
 @pytest.mark.parametrize(
     ("device_type", "backend", "operation", "precision"),
     [
-        ("cpu", "mkldnn", "matmul", "bf16"),
+        ("cpu", "mkldnn", "matmul", "tf32"),
         ("cpu", "mkldnn", "conv", "bf16"),
         ("cuda", "cuda", "matmul", "tf32"),
         ("cuda", "cudnn", "conv", "tf32"),
     ],
 )
-def test_reduced_float32_precision_is_rejected(
+def test_reduced_float32_precision_is_rejected_where_it_applies(
     device_type, backend, operation, precision, monkeypatch
 ):
-    model = nn.Sequential(nn.Conv1d(2, 3, 4), nn.Flatten())
-    x = torch.randn(5, 2, 4)
-    logits, graph = model(x), export_graph(model, x)._replace(device_type=device_type)
-    float64_graph = export_graph(model.double(), x.double())._replace(device_type=device_type)
-    certificate, float64_certificate = (
-        certify_graph(g, 2, search_steps=0, progress=False) for g in (graph, float64_graph)
-    )
-    # The settings themselves cannot be restored to their initial state.
+    model, x = make_convolutional_classifier(), torch.randn(5, 2, 4)
+    logits, certificate = model(x), certify_on_device_type(model, x, device_type)
+    float64_certificate = certify_on_device_type(model.double(), x.double(), device_type)
+    float64_logits = model(x.double())
     settings = {({"cpu": "mkldnn", "cuda": "cuda"}[device_type], operation): precision}
-    monkeypatch.setattr(
-        torch._C, "_get_fp32_precision_getter", lambda *key: settings.get(key, "none")
-    )
-    with pytest.raises(ValueError, match=rf"{backend}\.{operation}\.fp32_precision is"):
-        certificate.compute_radii(logits)
-    assert float64_certificate.compute_radii(model(x.double())).min() > 0
+    simulate_settings(monkeypatch, settings)
+    for rejected in (logits, logits.double()):
+        with pytest.raises(ValueError, match=rf"{backend}\.{operation}\.fp32_precision is"):
+            certificate.compute_radii(rejected)
+    assert certificate.compute_radii(float64_logits).min() > 0
+    with torch.autocast("cpu"):
+        assert float64_certificate.compute_radii(float64_logits).min() > 0
+    simulate_settings(monkeypatch, settings, has_hardware_support=False)
+    assert certificate.compute_radii(logits).min() > 0
+
+
+def test_cudnn_tf32_applies_only_to_convolutions_that_cudnn_runs(monkeypatch):
+    x, models = torch.randn(5, 2, 4), (make_convolutional_classifier(), nn.Linear(4, 3))
+    convolutional, dense = (certify_on_device_type(model, x, "cuda") for model in models)
+    with register_bound(nn.Conv1d, 10):
+        registered = certify_on_device_type(models[0], x, "cuda")
+    logits = models[0](x)
+    simulate_settings(monkeypatch, {("cuda", "conv"): "tf32"})
+    assert dense.compute_radii(models[1](x)).min() > 0
+    with pytest.raises(ValueError, match="allow_tf32"):
+        registered.compute_radii(logits)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    assert convolutional.compute_radii(logits).min() > 0
+
+
+def test_registered_module_with_16_bit_steps_has_no_radii():
+    model, x = LambdaModule(run_in_autocast, body=make_classifier()), torch.randn(5, 8)
+    with register_bound(LambdaModule, 100):
+        certificate = certify(model, x[:1], 2, search_steps=0)
+    with pytest.raises(ValueError, match=r"model computes .*bfloat16"):
+        certificate.compute_radii(model(x))
 
 
 def test_round_numbers_are_not_mistaken_for_16_bit_logits():
