@@ -28,7 +28,7 @@ from .trace import trace_model
 # The default search evaluates about this many activations, within these step counts.
 _SEARCH_ACTIVATION_BUDGET, _MIN_SEARCH_STEPS, _MAX_SEARCH_STEPS = 2 * 10**7, SHORT_SEARCH_STEPS, 96
 _PROGRESS_DELAY_SECONDS = 2.0
-# Allows for rounding inside the eager model, such as TF32's, which its dtype does not reveal.
+# This allows for rounding inside the eager model, such as TF32's, which its dtype does not reveal.
 _PROBE_SLOPE_TOLERANCE = 1.01
 
 
@@ -73,11 +73,11 @@ def certify(
     example = example_input if type(example_input) is tuple else (example_input,)
     if not any(x.is_meta for x in (*model.parameters(), *model.buffers())):  # Tracing rejects it.
         example = move_example_input(example, model)
-    with contextlib.ExitStack() as stack:
-        for device in {"cpu", *_get_device_types(example)}:
-            stack.enter_context(torch.autocast(device, enabled=False))
-        for context in (torch.inference_mode(False), torch.no_grad(), isolate_module_state(model)):
-            stack.enter_context(context)  # type: ignore[arg-type]
+    device_types = {"cpu", *_get_device_types(example)}
+    with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+        for device_type in device_types:
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        stack.enter_context(isolate_module_state(model))
         graph = trace_model(model, example)
         with torch.device("cpu"):
             return certify_graph(graph, p, search_steps, progress)
@@ -95,7 +95,7 @@ def _get_device_types(example: tuple[Any, ...]) -> set[str]:
 
 
 def certify_graph(graph: Graph, p: float, search_steps: int | None, progress: bool) -> Certificate:
-    rules = {step: apply_rule(step, p) for step in graph.steps}  # fails before any layer norm
+    rules = {step: apply_rule(step, p) for step in graph.steps}  # This fails before any slow work.
     if graph.mismatch:
         raise graph.mismatch
     if search_steps is None:
@@ -169,10 +169,8 @@ def _compute_registered_bounds(
         return call(x.view(call.example.shape)).reshape(-1)
 
     example = call.example.to("cpu", torch.float64).reshape(-1)
-    lower, upper = (
-        search_max_slope(lambda _: call_flattened, example, p, search_steps, step.dtype),
-        call.get_bound(p),
-    )
+    lower = search_max_slope(lambda _: call_flattened, example, p, search_steps, step.dtype)
+    upper = call.get_bound(p)
     if lower > upper:
         raise step.location.make_error(
             "a registered module", f"its bound is {upper:g}, but it has a slope of {lower:g}"

@@ -6,9 +6,8 @@ from decimal import Decimal
 
 from .ellipsoid import Ellipsoid
 from .graph import Step
-from .layer_bounds import get_last_axis_weight
 from .rules import Affine, Gains
-from .rules.slopes import get_min_slope, is_scalar_multiple
+from .rules.arithmetic import is_scalar_multiple
 
 # An activation costs a few products of matrices of its width: a few seconds at this one.
 MAX_WIDTH = 2048
@@ -44,11 +43,11 @@ class ChainTracker:
             is_needed = is_needed and step.shape[-1] <= MAX_WIDTH
             if ellipsoid.factor is None and not is_needed:
                 return bounds[step]
-            ellipsoid = ellipsoid.multiply(get_last_axis_weight(rule.layer)).normalize()
-        elif (min_slope := get_min_slope(step)) is None:
+            ellipsoid = ellipsoid.multiply(rule.layer.weight).normalize()
+        elif rule.min_slope is None:
             ellipsoid = ellipsoid.scale(rule.terms[0][1])
         else:
-            ellipsoid = ellipsoid.activate(min_slope, rule.terms[0][1])
+            ellipsoid = ellipsoid.activate(rule.min_slope, rule.terms[0][1])
         if is_needed:
             self.ellipsoids[step] = ellipsoid
         return min(bounds[step], ellipsoid.radius)
@@ -59,5 +58,5 @@ def _get_chain_source(step: Step, rule: Gains | Affine) -> Step | None:
         return rule.source if rule.acts_on_last_axis else None
     if len(rule.terms) != 1 or not rule.terms[0][1]:
         return None
-    is_link = get_min_slope(step) is not None or is_scalar_multiple(step)
+    is_link = rule.min_slope is not None or is_scalar_multiple(step)
     return rule.terms[0][0] if is_link else None

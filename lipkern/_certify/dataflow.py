@@ -36,7 +36,7 @@ _CHECK_OPS = {"_assert_async", "_linalg_check_errors"}
 
 class Fingerprint(NamedTuple):
     hashes: list[int]
-    """One for each output tensor."""
+    """Each output tensor has one hash."""
     operations: dict[str, tuple[str, ModuleLocation]]
     """The name and location of each input-dependent operation, by a key of its arguments."""
     error: ValueError | None
@@ -85,7 +85,7 @@ class _LabelTracker(TorchDispatchMode):
         self.operations: dict[str, tuple[str, ModuleLocation]] = {}
         self.error: ValueError | None = None
         self._locator = locator
-        # One label per element of a storage. Consecutive labels are stored as a range.
+        # Each element of a storage has a label. Consecutive labels are stored as a range.
         self._labels = weakref.WeakKeyDictionary[Any, Tensor | range]()
 
     def depends_on_input(self, tree: Any) -> bool:
@@ -114,7 +114,7 @@ class _LabelTracker(TorchDispatchMode):
         if labels is None:
             values = x.new_empty(0).set_(storage).real.to("cpu", torch.float64, copy=True)
             labels = self._labels[storage] = values.view(torch.int64)
-        if len(labels) * x.itemsize != storage.nbytes():  # resized, or viewed as another dtype
+        if len(labels) * x.itemsize != storage.nbytes():  # It has a new size or dtype.
             labels = _make_labels(str(_hash_labels(labels)), storage.nbytes() // x.itemsize)
         labels = self._labels[storage] = _to_tensor(labels)
         return labels.as_strided(x.shape, x.stride(), x.storage_offset())
@@ -136,7 +136,7 @@ class _LabelTracker(TorchDispatchMode):
 
     @override
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types:  # a tensor subclass, which dispatches again with plain tensors
+        if types:  # A tensor subclass dispatches again, with plain tensors.
             return NotImplemented
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         arguments = bind_arguments(func, args, kwargs)
@@ -152,7 +152,7 @@ class _LabelTracker(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         if is_view or not (is_random or self.depends_on_input(arguments)):
             result = func(*args, **kwargs)
-            return result.zero_() if "empty" in name else result  # so that its hash is repeatable
+            return result.zero_() if "empty" in name else result  # Its hash must be repeatable.
         key = f"{func}{tree_map_only(Tensor, self.hash_tensor, arguments)}"
         result = func(*args, **kwargs)
         if name == "clone":

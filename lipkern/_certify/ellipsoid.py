@@ -14,7 +14,7 @@ from torch import Tensor
 from .._core.geometry import DENSE, Geometry, Layer
 from . import rounding
 from .rounding import LINALG_ERROR, round_down, round_up
-from .spectral import compute_spectral_bound
+from .spectral import compute_spectral_bounds
 from .weights import compute_max_abs
 
 
@@ -32,11 +32,11 @@ class Ellipsoid(NamedTuple):
         return self._replace(radius=rounding.multiply(self.radius, gain))
 
     def multiply(self, weight: Tensor) -> "Ellipsoid":
-        """The image under a float64 matrix, or under a diagonal one given as a vector."""
+        """The image under a matrix, or under a diagonal one given as a vector."""
         largest = compute_max_abs(weight)
         if largest == 0:
             return Ellipsoid(Decimal(0))
-        weight = weight / largest  # so that squares stay in range
+        weight = weight.double() / largest  # This keeps squares in range.
         if self.factor is None:
             product, factor_norm = weight if weight.dim() == 2 else weight.diag(), 1.0
         else:
@@ -50,7 +50,7 @@ class Ellipsoid(NamedTuple):
         """The same set with ‖factor‖₂ + error ≤ 1, so that `radius` is a Lipschitz bound."""
         if self.factor is None:
             return self
-        return self._divide(compute_spectral_bound(Layer(self.factor, Geometry(DENSE))))
+        return self._divide(compute_spectral_bounds(Layer(self.factor, Geometry(DENSE)))[0])
 
     def activate(self, min_slope: float, max_slope: float) -> "Ellipsoid":
         """The image of a normalised ellipsoid under an elementwise function, normalised.

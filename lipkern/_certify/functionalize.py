@@ -26,7 +26,8 @@ def functionalize_program(program: ExportedProgram) -> ExportedProgram:
         return program.run_decompositions({})
     for node in nodes:
         if (name := _get_name(node)).endswith("_"):
-            node.target = getattr(getattr(torch.ops.aten, name[:-1]), _get_overload(node))
+            overload = str(node.target).rpartition(".")[2]
+            node.target = getattr(getattr(torch.ops.aten, name[:-1]), overload)
     program.graph_module.recompile()
     return program
 
@@ -36,10 +37,6 @@ def _get_name(node: fx.Node) -> str:
     if isinstance(op, OpOverload) and op.namespace in ("aten", "lipkern"):
         return op.overloadpacket.__name__
     return ""
-
-
-def _get_overload(node: fx.Node) -> str:
-    return str(node.target).rpartition(".")[2]
 
 
 def _allocates(node: fx.Node) -> bool:
@@ -65,5 +62,5 @@ def _is_simple(node: fx.Node) -> bool:
         _allocates(written)
         and all(user is node or (user < node and _allocates(user)) for user in written.users)
         and all(isinstance(x, Tensor) for x in values)
-        and len({getattr(x, "dtype", None) for x in values}) == 1  # a pure operation would promote
+        and len({getattr(x, "dtype", None) for x in values}) == 1  # A pure one would promote.
     )

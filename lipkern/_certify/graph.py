@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .._utils.compat import tree_leaves, tree_map_only
-from .convolution import convolve_2d
 from .locations import ModuleLocation
 
 # These preserve values up to rounding. Running them would block the search's gradients or change
@@ -50,8 +49,6 @@ class Step:
             return args["self"].reshape(self.shape)
         if self.name == "copy":  # has no derivative
             return args["src"].expand(self.shape)
-        if self.op is torch.ops.aten.conv2d.default:
-            return convolve_2d(**args)
         result = self.op(**{key: value for key, value in args.items() if key != "dtype"})
         return result if self.output is None else result[self.output]
 

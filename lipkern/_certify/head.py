@@ -4,22 +4,22 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .._core.geometry import DIAGONAL, Layer
+from torch import Tensor
+
 from .ellipsoid import Ellipsoid
 from .graph import Graph, Step
-from .layer_bounds import get_last_axis_weight
 from .radii import ClassVectors
 from .rounding import round_up_to_float
 from .rules import Affine, Gains
-from .rules.slopes import is_scalar_multiple
+from .rules.arithmetic import is_scalar_multiple
 
 
 class Head(NamedTuple):
-    """Up to a constant, differences of logits are those of `layers` applied to `source`, scaled."""
+    """Up to a constant, differences of logits are those of `weights` times `source`, scaled."""
 
     source: Step
-    layers: list[Layer]
-    """A dense layer, then any batch norms."""
+    weights: list[Tensor]
+    """A dense layer's matrix, then the diagonals of any batch norms."""
     gains: list[float]
     """Bounds on the absolute values of scalar factors."""
 
@@ -29,20 +29,20 @@ def find_head(graph: Graph, rules: Mapping[Step, Gains | Affine]) -> Head | None
         return None
     step = graph.outputs[0]
     gains: list[float] = []
-    layers: list[Layer] = []
+    weights: list[Tensor] = []
     while (rule := rules.get(step)) is not None:
         if isinstance(rule, Affine):
             if not rule.acts_on_last_axis:
                 break
-            step, layers = rule.source, [rule.layer, *layers]
-            if rule.layer.geometry.kind != DIAGONAL:
-                return Head(step, layers, gains)
+            step, weights = rule.source, [rule.layer.weight, *weights]
+            if weights[0].dim() == 2:
+                return Head(step, weights, gains)
         elif len(rule.terms) != 1:
             break
         elif is_scalar_multiple(step):
             step, gain = rule.terms[0]
             gains.append(gain)
-        elif _is_log_softmax_of_classes(step) and not layers:  # it shifts all logits equally
+        elif _is_log_softmax_of_classes(step) and not weights:  # It shifts all logits equally.
             step = rule.terms[0][0]
         else:
             break
@@ -56,8 +56,7 @@ def _is_log_softmax_of_classes(step: Step) -> bool:
 def compute_class_vectors(head: Head, features: Ellipsoid) -> ClassVectors | None:
     """`features` encloses the change of `head.source`. Outside ℓ2 it must have no factor."""
     logits = functools.reduce(Ellipsoid.scale, head.gains, features)
-    for layer in head.layers:
-        logits = logits.multiply(get_last_axis_weight(layer))
-    if logits.factor is None:  # a weight is zero
+    logits = functools.reduce(Ellipsoid.multiply, head.weights, logits)
+    if logits.factor is None:  # A weight is zero.
         return None
     return ClassVectors(logits.factor, logits.error, round_up_to_float(logits.radius))

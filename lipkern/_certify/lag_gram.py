@@ -14,9 +14,9 @@ from torch import Tensor
 
 from .rounding import LINALG_ERROR
 
-# Matrix entries in one batch of frequencies, which then stays in the cache.
+# A batch of frequencies with this many matrix entries stays in the cache.
 _MAX_BATCH_ENTRIES = 2**18
-# Far above the error of any product that underflows, for weights and scales of at most 1.
+# This exceeds the error of any product that underflows, for weights and scales of at most 1.
 _UNDERFLOW_ERROR = 2.0**-450
 
 
@@ -82,12 +82,12 @@ def select_exceeding(grams: Tensor, limit: Tensor | float) -> Tensor:
     """The Hermitian matrices G for which diag(limit) - G has no Cholesky factor."""
     gap = -grams
     gap.diagonal(dim1=1, dim2=2).add_(limit)
-    return grams[torch.linalg.cholesky_ex(gap.mT).info != 0]  # LAPACK's layout, so a plain copy
+    return grams[torch.linalg.cholesky_ex(gap.mT).info != 0]  # `mT` has LAPACK's layout.
 
 
 def raise_max_eigenvalue(grams: Tensor, current_max: float) -> float:
     """The largest eigenvalue in a batch, or `current_max` if that is larger."""
-    if current_max > 0:  # factorising is several times cheaper than computing eigenvalues
+    if current_max > 0:  # Factorising is several times cheaper than computing eigenvalues.
         grams = select_exceeding(grams, current_max)
     if len(grams) == 0:
         return current_max
@@ -105,7 +105,7 @@ def _compute_gram_terms(
     matrices = [weight[(..., *index)].contiguous() for *_, index in taps]
     sums: dict[tuple[int, ...], Tensor] = {}
     for t, s in itertools.combinations_with_replacement(range(len(taps)), 2):
-        if taps[t][0] == taps[s][0]:  # different stride phases are different input channels
+        if taps[t][0] == taps[s][0]:  # Different stride phases are different input channels.
             lag = tuple(a - b for a, b in zip(taps[s][1], taps[t][1], strict=True))
             if lag not in sums:
                 sums[lag] = weight.new_zeros(len(weight), len(weight))
@@ -127,7 +127,7 @@ def _compute_waves(lags: Tensor, grids: Sequence[FrequencyGrid]) -> tuple[Tensor
 def _bound_frobenius_norms(
     waves: Sequence[Tensor], terms: Sequence[Tensor], outer_scales: Tensor
 ) -> Tensor:
-    """For each frequency's scaled Gram matrix. They are upper bounds on its eigenvalues too."""
+    """Bounds the Frobenius norm, and so the eigenvalues, of each frequency's scaled Gram matrix."""
     squares = waves[0].new_zeros(len(waves[0]))
     for wave, term in zip(waves, terms, strict=True):
         scaled = term * outer_scales.view(-1)

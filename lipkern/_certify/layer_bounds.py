@@ -1,14 +1,13 @@
 """Lower and upper bounds on one layer's operator norm. Weights are float64, on the CPU."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.geometry import CONV_TRANSPOSE, DIAGONAL, Layer
-from .convolution import apply_linear_map
+from .._core.geometry import CONV_TRANSPOSE, DENSE, DIAGONAL, Layer
 from .linear_maps import (
     TensorFunction,
     compute_nonnegative_bound,
@@ -17,24 +16,22 @@ from .linear_maps import (
     estimate_top_singular_vector,
 )
 from .rounding import round_down, round_up
-from .spectral import compute_scaled_spectral_bounds
+from .spectral import compute_spectral_bounds
 from .weights import compute_max_abs, group_weight, scale_output_channels
 
 # In a layer with more multiply-adds than this, the ℓ2 search stops this close to the upper bound.
 _LARGE_LAYER_COST, _LARGE_LAYER_GAP = 10**7, 0.005
 
 
-def to_float64(layer: Layer) -> Layer:
-    return layer._replace(weight=layer.weight.double())
-
-
-def compute_folded_upper_bounds(layer: Layer, norms: Sequence[Layer], p: float) -> list[float]:
-    """The bound of `layer`, then its bound, perhaps not finite, with each batch norm folded in."""
+def compute_layer_upper_bounds(
+    layer: Layer, p: float, channel_scales: Sequence[Tensor] = ()
+) -> list[float]:
+    """The bound of `layer`, then its bound, perhaps not finite, under each of `channel_scales`."""
     if layer.geometry.kind == DIAGONAL:
-        return [round_up(compute_channel_scales(layer).abs().max().item())]
+        return [round_up(compute_max_abs(layer.weight))]
     if p == 2:
-        return compute_scaled_spectral_bounds(layer, list(map(compute_channel_scales, norms)))
-    layers = [layer, *(fold_batch_norm(layer, norm) for norm in norms)]
+        return compute_spectral_bounds(layer, channel_scales)
+    layers = [layer, *(scale_output_channels(layer, scales) for scales in channel_scales)]
     sums = [_sum_absolute_channels(x, p) for x in layers]
     return [compute_nonnegative_bound(_make_linear_map(x), get_input_shape(x), p) for x in sums]
 
@@ -42,7 +39,7 @@ def compute_folded_upper_bounds(layer: Layer, norms: Sequence[Layer], p: float) 
 def compute_layer_lower_bound(layer: Layer, p: float, upper: float = math.inf) -> float:
     """The slope along one particular direction. A known `upper` bound can shorten the search."""
     if layer.geometry.kind == DIAGONAL:
-        return round_down(compute_channel_scales(layer).abs().max().item())
+        return round_down(compute_max_abs(layer.weight))
     if p != 2:
         return round_down(_compute_largest_line_norm(layer, p))
     scale, shape = compute_max_abs(layer.weight), get_input_shape(layer)
@@ -54,22 +51,6 @@ def compute_layer_lower_bound(layer: Layer, p: float, upper: float = math.inf) -
     apply = _make_linear_map(layer._replace(weight=layer.weight.float()))
     direction = estimate_top_singular_vector(apply, shape, target).double()
     return round_down((_make_linear_map(layer)(direction).norm() / direction.norm()).item() * scale)
-
-
-def compute_channel_scales(norm: Layer) -> Tensor:
-    assert norm.variance is not None
-    return norm.weight / (norm.variance + norm.geometry.eps).sqrt()
-
-
-def get_last_axis_weight(layer: Layer) -> Tensor:
-    """In float64, a dense layer's matrix or a batch norm's diagonal."""
-    layer = to_float64(layer)
-    return compute_channel_scales(layer) if layer.geometry.kind == DIAGONAL else layer.weight
-
-
-def fold_batch_norm(layer: Layer, norm: Layer) -> Layer:
-    """`layer` and the batch norm after it, as one layer."""
-    return scale_output_channels(layer, compute_channel_scales(norm))
 
 
 def _get_summed_axis(layer: Layer, p: float) -> int:
@@ -103,7 +84,31 @@ def _compute_largest_line_norm(layer: Layer, p: float) -> float:
 
 
 def _make_linear_map(layer: Layer) -> TensorFunction:
-    return functools.partial(apply_linear_map, layer)
+    """The dense layer or convolution without its bias, as a function of a batch."""
+    weight, g = layer.weight, layer.geometry
+    if g.kind == DENSE:
+        return lambda x: F.linear(x, weight)
+    is_transposed = g.kind == CONV_TRANSPOSE
+
+    def convolve(x: Tensor) -> Tensor:
+        padding = [before for before, _ in g.padding]
+        if not is_transposed:
+            sides = [side for pair in reversed(g.padding) for side in pair]
+            x = F.pad(x, sides, "constant" if g.padding_mode == "zeros" else g.padding_mode)
+            padding = [0] * len(padding)
+        return torch.convolution(
+            x,
+            weight,
+            None,
+            g.stride,
+            padding,
+            g.dilation,
+            is_transposed,
+            g.output_padding,
+            g.groups,
+        )
+
+    return convolve
 
 
 def get_input_shape(layer: Layer) -> tuple[int, ...]:

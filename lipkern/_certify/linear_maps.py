@@ -12,7 +12,7 @@ type TensorFunction = Callable[[Tensor], Tensor]
 
 # Each step tightens the ℓ2 bound of a map without negative entries, and any count is sound.
 _SCHUR_STEPS = 8
-# Within 0.2% of a large convolution's norm, and converged on most small ones.
+# This many steps come within 0.2% of a large convolution's norm, and converge on most small ones.
 _LANCZOS_STEPS = 40
 
 

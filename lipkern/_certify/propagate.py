@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 
+from torch import Tensor
+
 from .._core.geometry import DIAGONAL, Layer
 from . import rounding
 from .chains import ChainTracker
 from .ellipsoid import Ellipsoid
 from .graph import Graph, Step
 from .head import compute_class_vectors, find_head
-from .layer_bounds import compute_folded_upper_bounds, to_float64
+from .layer_bounds import compute_layer_upper_bounds
 from .radii import ClassVectors
 from .rules import Affine, Gains
 
@@ -36,8 +38,9 @@ def propagate_bounds(
             terms = [rounding.multiply(bounds[operand], gain) for operand, gain in rule.terms]
             bounds[step] = rounding.compute_norm(terms, p if rule.disjoint else 1)
         else:
-            layer, norms = to_float64(rule.layer), batch_norms.get(step, {})
-            upper, *folded = compute_folded_upper_bounds(layer, list(norms.values()), p)
+            layer = rule.layer._replace(weight=rule.layer.weight.double())
+            norms = batch_norms.get(step, {})
+            upper, *folded = compute_layer_upper_bounds(layer, p, list(norms.values()))
             if not math.isfinite(upper):
                 raise step.location.make_error(
                     step.name.lstrip("_"), "its norm is too large for float64"
@@ -58,12 +61,12 @@ def propagate_bounds(
 
 def _find_foldable_batch_norms(
     rules: Mapping[Step, Gains | Affine],
-) -> dict[Step, dict[Step, Layer]]:
-    """For each layer, the batch norms that scale its output channels."""
-    batch_norms: dict[Step, dict[Step, Layer]] = {}
+) -> dict[Step, dict[Step, Tensor]]:
+    """For each layer, the batch norms that scale its output channels, with their scales."""
+    batch_norms: dict[Step, dict[Step, Tensor]] = {}
     for step, rule in rules.items():
         if isinstance(rule, Affine) and rule.layer.geometry.kind == DIAGONAL:
             source_rule = rules.get(rule.source)
             if isinstance(source_rule, Affine) and source_rule.channels_first:
-                batch_norms.setdefault(rule.source, {})[step] = to_float64(rule.layer)
+                batch_norms.setdefault(rule.source, {})[step] = rule.layer.weight
     return batch_norms

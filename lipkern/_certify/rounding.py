@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable
 from decimal import Decimal
 
-# Covers a float64 sum of 2**23 terms of one sign in the worst case, and any short formula.
+# This covers a float64 sum of 2**23 terms of one sign in the worst case, and any short formula.
 RELATIVE_MARGIN = 2.0**-30
-# 32 float64 roundings: with room for complex arithmetic, the error per term of an inner product.
+# The error per term of an inner product is below 32 float64 roundings, even in complex arithmetic.
 LINALG_ERROR = 2.0**-48
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .linear_maps import TensorFunction, compute_vjp
 from .rounding import get_dual_order, round_down
 
-# Trades the number of starting points against convergence from each.
+# This trades the number of starting points against convergence from each.
 _STEPS_PER_RESTART = 24
 # The perturbation's radius decays between these fractions of the input's scale.
 _INITIAL_RADIUS, _FINAL_RADIUS = 0.3, 0.003
@@ -35,7 +35,7 @@ def search_max_slope(
     if steps == 0:
         return 0.0
     f64, eps = make_function(torch.float64), torch.finfo(precision).eps
-    scale = _compute_rms(example) or 1.0
+    scale = _compute_norm(example, 2) / math.sqrt(len(example)) or 1.0
     generator = torch.Generator().manual_seed(0)
     f32, best = make_function(torch.float32), 0.0
     for first_step in range(0, steps, _STEPS_PER_RESTART):
@@ -48,7 +48,7 @@ def search_max_slope(
         )
         step_count = min(_STEPS_PER_RESTART, steps - first_step)
         pair = _maximize_slope(f32, start.float(), gradient.float(), scale, p, step_count, on_step)
-        if pair is None:  # float32 overflowed, or lost the difference
+        if pair is None:  # The difference overflowed or vanished in float32.
             pair = _maximize_slope(f64, start, gradient, scale, p, step_count, lambda: None)
         if pair is not None:
             x, h = (vector.double() for vector in pair)
@@ -71,20 +71,16 @@ def _maximize_slope(
     q = get_dual_order(p)
     best, pair = 0.0, None
     for step in range(steps):
-        radius = (
-            scale
-            * _INITIAL_RADIUS
-            * (_FINAL_RADIUS / _INITIAL_RADIUS) ** (step / max(1, steps - 1))
-        )
+        decay = (_FINAL_RADIUS / _INITIAL_RADIUS) ** (step / max(1, steps - 1))
+        radius = scale * _INITIAL_RADIUS * decay
         direction = _compute_ascent_direction(gradient, p) if step else gradient
         h = direction * (radius / _compute_norm(direction, math.inf))
         on_step()
         if pair is not None and step == steps - 1 and steps <= SHORT_SEARCH_STEPS:
-            return x, h  # far from convergence, so the last pair is the best
+            return x, h  # The search is far from convergence, so the last pair is the best.
         (y_plus, vjp_plus), (y_minus, vjp_minus) = compute_vjp(f, x + h), compute_vjp(f, x - h)
-        slope = _compute_output_distance(
-            y_plus, y_minus, p, torch.finfo(x.dtype).eps
-        ) / _compute_norm(2 * h, p)
+        distance = _compute_output_distance(y_plus, y_minus, p, torch.finfo(x.dtype).eps)
+        slope = distance / _compute_norm(2 * h, p)
         if best < slope < math.inf:
             best, pair = slope, (x, h)
         if step == steps - 1:
@@ -106,7 +102,7 @@ def compute_slope(a: Tensor, b: Tensor, f_a: Tensor, f_b: Tensor, p: float, eps:
 
 
 def _compute_output_distance(a: Tensor, b: Tensor, p: float, noise: float) -> float:
-    changed = a != b  # also excludes outputs that a mask sets to infinity
+    changed = a != b  # This also excludes outputs that a mask sets to infinity.
     return _compute_norm(
         ((a - b).abs() - noise * torch.maximum(a.abs(), b.abs())).relu()[changed], p
     )
@@ -128,7 +124,3 @@ def _compute_norm(x: Tensor, p: float) -> float:
     if p == math.inf or not 0 < largest < math.inf:
         return largest
     return largest * torch.linalg.vector_norm(x.double() / largest, p).item()
-
-
-def _compute_rms(x: Tensor) -> float:
-    return _compute_norm(x, 2) / math.sqrt(len(x))

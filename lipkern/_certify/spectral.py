@@ -18,13 +18,13 @@ from .lag_gram import FrequencyGrid, compute_max_squared_norms, raise_max_eigenv
 from .rounding import LINALG_ERROR, round_up
 from .weights import compute_max_abs, group_weight, scale_output_channels
 
-# Multiply-adds that a layer may spend on explicit matrices, which are exact: about 0.2 s.
+# A layer may spend this many multiply-adds, about 0.2 s, on explicit matrices, which are exact.
 EXPLICIT_MATRIX_BUDGET = 2**30 + 2**28
-# Frequencies for each pixel of the kernel's width, on long axes. Loosens each by 0.12%.
+# A long axis samples this many frequencies per pixel of kernel width, which loosens it by 0.12%.
 OVERSAMPLING = 32
 # With fewer output channels, a block's own Gram product is as cheap as a sum over lags.
 MIN_LAG_GRAM_CHANNELS = 32
-# Matrix entries in one batch of blocks.
+# This limits the memory of one batch of blocks.
 _MAX_BATCH_ENTRIES = 2**21
 
 
@@ -32,26 +32,18 @@ class _AxisBlocks(NamedTuple):
     """An axis as independent blocks, whose norm times `factor` bounds the axis's."""
 
     shape: tuple[int, int, int]
-    """Blocks, and the rows and columns of each."""
+    """The number of blocks, and the number of rows and of columns in each."""
     coefficients: Callable[[], Tensor]
-    """What each tap adds to each entry: `(*shape, taps)`."""
+    """Returns what each tap adds to each entry, as `[block, row, column, tap]`."""
     factor: float = 1.0
-    distinct_count: int = 1
-    """The remaining blocks are complex conjugates of the first `distinct_count`."""
     grid: FrequencyGrid | None = None
     """The blocks' frequencies, unless the axis is an explicit matrix."""
 
 
-def compute_spectral_bound(layer: Layer, budget: int = EXPLICIT_MATRIX_BUDGET) -> float:
-    return compute_scaled_spectral_bounds(layer, [], budget)[0]
-
-
-def compute_scaled_spectral_bounds(
-    layer: Layer, channel_scales: Sequence[Tensor], budget: int = EXPLICIT_MATRIX_BUDGET
-) -> list[float]:
+def compute_spectral_bounds(layer: Layer, channel_scales: Sequence[Tensor] = ()) -> list[float]:
     """The bound of `layer`, then its bound with the output channels scaled by each vector."""
     shape = group_weight(layer).shape[:3] + (layer.weight[0, 0].numel(),)
-    axis_blocks = _decompose_axes(layer, shape, budget) if layer.geometry.is_conv else []
+    axis_blocks = _decompose_axes(layer, shape) if layer.geometry.is_conv else []
     uses_lag_gram = _suits_lag_gram(layer, axis_blocks)
     # A transposed convolution's output channels are the blocks' columns, not their rows.
     if uses_lag_gram and layer.geometry.kind != CONV_TRANSPOSE:
@@ -83,9 +75,6 @@ def _bound_lag_grams(
     scales = torch.stack([weight.new_ones(len(weight)), *channel_scales]).abs()
     largest = scales.amax(1)
     grids = [part.grid for part in axis_blocks if part.grid is not None]
-    axis = _select_halved_axis(axis_blocks)
-    distinct = grids[axis].numerators[: axis_blocks[axis].distinct_count]
-    grids[axis] = grids[axis]._replace(numerators=distinct)
     normalized = (scales / largest[:, None]).nan_to_num(0)
     squares = compute_max_squared_norms(weight / weight_scale, grids, normalized)
     factor = math.prod(part.factor for part in axis_blocks)
@@ -100,29 +89,15 @@ def _bound_blocks(weight: Tensor, axis_blocks: list[_AxisBlocks]) -> float:
     scale = compute_max_abs(weight)
     if not 0 < scale < math.inf:
         return scale
-    weight, largest = weight / scale, 0.0  # so that squares stay in range
+    weight, largest = weight / scale, 0.0  # This keeps squares in range.
     for blocks in _iterate_blocks(weight, axis_blocks):
         rows, columns = blocks.shape[1:]
-        grams = _compute_gram(blocks if rows <= columns else blocks.mT)
+        grams = blocks @ blocks.mH if rows <= columns else blocks.mH @ blocks
         largest = raise_max_eigenvalue(grams, largest)
-    # Worst cases of the Gram product and its factorisation, then of the blocks' own entries.
+    # These terms cover rounding in the Gram product and its factorisation, then in the blocks.
     bound = math.sqrt(largest * (1 + rows * columns * LINALG_ERROR))
     bound += weight.shape[3] ** 1.5 * LINALG_ERROR * torch.linalg.vector_norm(weight).item()
     return round_up(bound * math.prod(part.factor for part in axis_blocks) * scale)
-
-
-def _select_halved_axis(axis_blocks: list[_AxisBlocks]) -> int:
-    """The weight is real, so negating every frequency conjugates a block: one axis is halved."""
-    return max(range(len(axis_blocks)), key=lambda i: axis_blocks[i].shape[0])
-
-
-def _compute_gram(blocks: Tensor) -> Tensor:
-    """AAᴴ. For A = X + iY it takes two real products, half the work of a complex one."""
-    if not blocks.is_complex():
-        return blocks @ blocks.mT
-    x, y = blocks.real.contiguous(), blocks.imag.contiguous()
-    cross, both = y @ x.mT, x + y
-    return torch.complex((both @ both.mT).sub_(cross).sub_(cross.mT), cross - cross.mT)
 
 
 def _iterate_blocks(weight: Tensor, axis_blocks: list[_AxisBlocks]) -> Iterator[Tensor]:
@@ -131,8 +106,6 @@ def _iterate_blocks(weight: Tensor, axis_blocks: list[_AxisBlocks]) -> Iterator[
         yield weight[..., 0]
         return
     tables = [part.coefficients() for part in axis_blocks]
-    halved_axis = _select_halved_axis(axis_blocks)
-    tables[halved_axis] = tables[halved_axis][: axis_blocks[halved_axis].distinct_count]
     if any(table.is_complex() for table in tables):
         weight = weight.to(torch.complex128)
     counts = [len(table) for table in tables]
@@ -151,8 +124,8 @@ def _iterate_blocks(weight: Tensor, axis_blocks: list[_AxisBlocks]) -> Iterator[
         yield blocks.flatten(4, 5).flatten(2, 3).flatten(0, 1)
 
 
-def _decompose_axes(layer: Layer, shape: Sequence[int], budget: int) -> list[_AxisBlocks]:
-    """Uses explicit matrices for as many axes as `budget` allows, loosest axes first."""
+def _decompose_axes(layer: Layer, shape: Sequence[int]) -> list[_AxisBlocks]:
+    """Uses explicit matrices for as many axes as the budget allows, loosest axes first."""
     groups, outputs, inputs, taps = shape
 
     def estimate_cost(axis_blocks: list[_AxisBlocks]) -> int:
@@ -167,9 +140,14 @@ def _decompose_axes(layer: Layer, shape: Sequence[int], budget: int) -> list[_Ax
     axes = list(zip(layer.geometry.get_axes(layer.weight.shape), *sizes, strict=True))
     axis_blocks = [_make_circulant_blocks(*axis) for axis in axes]
     for i in sorted(range(len(axes)), key=lambda i: (-axis_blocks[i].factor, axes[i][1])):
-        if axes[i][0].taps > 1 or axis_blocks[i].factor > 1:  # a single tap is exact already
+        if axes[i][0].taps > 1 or axis_blocks[i].factor > 1:  # A single tap is exact already.
             candidate = [*axis_blocks[:i], _make_explicit_blocks(*axes[i]), *axis_blocks[i + 1 :]]
-            axis_blocks = candidate if estimate_cost(candidate) <= budget else axis_blocks
+            if estimate_cost(candidate) <= EXPLICIT_MATRIX_BUDGET:
+                axis_blocks = candidate
+    # The weight is real, so negating every frequency conjugates a block, which keeps its norm.
+    longest = max(range(len(axes)), key=lambda i: axis_blocks[i].shape[0])
+    if axis_blocks[longest].grid is not None:
+        axis_blocks[longest] = _make_circulant_blocks(*axes[longest], omits_conjugates=True)
     return axis_blocks
 
 
@@ -190,16 +168,18 @@ def _make_explicit_blocks(axis: Axis, inputs: int, outputs: int) -> _AxisBlocks:
     return _AxisBlocks((1, outputs, inputs), coefficients)
 
 
-def _make_circulant_blocks(axis: Axis, inputs: int, outputs: int) -> _AxisBlocks:
+def _make_circulant_blocks(
+    axis: Axis, inputs: int, outputs: int, omits_conjugates: bool = False
+) -> _AxisBlocks:
     padded, indices = _compute_tap_indices(axis, inputs, outputs)
     active_taps = (padded[indices] > 0).any(0).nonzero().view(-1).tolist()
-    if not active_taps:  # the stride skips every input pixel
+    if not active_taps:  # The stride skips every input pixel.
         return _AxisBlocks((1, 1, 1), lambda: torch.zeros(1, 1, 1, axis.taps, dtype=torch.float64))
     periodic = axis.mode == "circular" and inputs % axis.stride == 0
     before, repeats = axis.before, 1
     if periodic:
         repeats = -(-outputs * axis.stride // inputs)
-    elif axis.mode != "zeros":  # pad first, which repeats pixels, and then convolve
+    elif axis.mode != "zeros":  # The padding, which repeats pixels, is a separate map.
         inputs, before = len(padded), 0
         repeats = int(padded[indices.unique()].bincount().max())
 
@@ -214,25 +194,25 @@ def _make_circulant_blocks(axis: Axis, inputs: int, outputs: int) -> _AxisBlocks
     if periodic:
         count, frequency_offset = length // math.gcd(length, step), 0
     else:
-        # Long enough that out-of-range taps read zeros. The extension is antiperiodic:
-        # that keeps 0 and π, where kernels tend to peak, off the grid.
+        # The period is long enough that out-of-range taps read zeros. The extension is
+        # antiperiodic, which keeps 0 and π, where kernels tend to peak, off the grid.
         shifts = [shift for shift, _ in tap_offsets.values()]
         length = max(length - min(0, *shifts), outputs + max(0, *shifts))
         count, frequency_offset = 2 * -(-length // (2 * step)), 1
     factor = math.sqrt(repeats)
-    if count > OVERSAMPLING * degree:  # bound the peak between the samples instead
+    if count > OVERSAMPLING * degree:  # A factor bounds the peak between fewer samples.
         count, frequency_offset = max(1, OVERSAMPLING * degree), 0
         factor /= math.cos(math.pi * degree / (2 * count))
 
     taps = {tap: (phase, lags[tap] // step) for tap, (_, phase) in tap_offsets.items()}
-    grid = FrequencyGrid(2 * torch.arange(count) + frequency_offset, count, taps)
+    block_count = count // 2 + 1 - frequency_offset if omits_conjugates else count
+    grid = FrequencyGrid(2 * torch.arange(block_count) + frequency_offset, count, taps)
 
     def coefficients() -> Tensor:
-        table = torch.zeros(count, 1, len(first), axis.taps, dtype=torch.complex128)
+        table = torch.zeros(block_count, 1, len(first), axis.taps, dtype=torch.complex128)
         columns = {phase: column for column, phase in enumerate(first)}
         for tap, (phase, lag) in taps.items():
             table[:, 0, columns[phase], tap] = torch.exp(1j * grid.compute_angles(lag))
         return table if count > 1 else table.real
 
-    distinct_count = count // 2 + 1 - frequency_offset
-    return _AxisBlocks((count, 1, len(first)), coefficients, factor, distinct_count, grid)
+    return _AxisBlocks((count, 1, len(first)), coefficients, factor, grid)

@@ -1,12 +1,14 @@
 """Reference slopes, computed without the code under test, and small helpers."""
 
 import math
+from unittest import mock
 
 import torch
 from torch import nn
 
+from lipkern._certify import spectral
 from lipkern._certify.api import certify_graph
-from lipkern._certify.layer_bounds import compute_folded_upper_bounds
+from lipkern._certify.layer_bounds import compute_layer_upper_bounds
 from lipkern._certify.module_state import isolate_module_state
 from lipkern._certify.trace import trace_model
 
@@ -41,7 +43,12 @@ def certify_all_norms(model, *inputs, search_steps=4):
 
 
 def compute_layer_upper_bound(layer, p):
-    return compute_folded_upper_bounds(layer, [], p)[0]
+    return compute_layer_upper_bounds(layer, p)[0]
+
+
+def compute_spectral_bound(layer, budget=spectral.EXPLICIT_MATRIX_BUDGET):
+    with mock.patch.object(spectral, "EXPLICIT_MATRIX_BUDGET", budget):
+        return compute_layer_upper_bound(layer, 2)
 
 
 def compute_matrix_norm(matrix, p):

@@ -21,7 +21,7 @@ from torch import nn
 from lipkern import certify
 from lipkern._certify import chains
 from lipkern._certify.ellipsoid import Ellipsoid
-from lipkern._certify.rules.slopes import get_min_slope
+from lipkern._certify.rules import apply_rule
 from lipkern.nn import GroupSort
 
 ACTIVATIONS = [
@@ -31,6 +31,7 @@ ACTIVATIONS = [
     *(nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Mish(), nn.Hardswish(), nn.Threshold(1, 1)),
     *(nn.RReLU().eval(), LambdaModule(lambda _, x: x.clamp(-1, 2))),
     *(LambdaModule(lambda _, x: x.erf()), LambdaModule(lambda _, x: x.atan())),
+    LambdaModule(lambda _, x: x.maximum(torch.ones_like(x))),
 ]
 
 
@@ -65,11 +66,21 @@ def test_bound_matches_the_papers_recursion():
     assert actual.upper < 0.3 * multiply_layer_bounds(actual)
 
 
+def test_mask_continues_a_chain():
+    mask = torch.arange(16) % 3 == 0
+    model = build_chain([16] * 4, LambdaModule(lambda _, x: x.masked_fill(mask, 2)))
+    actual = certify_l2(model, (1, 16))
+    slope = compute_matrix_norm(sample_jacobians(model, (1, 16), count=1), 2)
+    assert slope <= actual.upper < 0.9 * multiply_layer_bounds(actual)
+
+
 def test_min_slopes_are_below_every_difference_quotient():
     model = LambdaModule(lambda self, x: [f(x) for f in self.fs], fs=nn.ModuleList(ACTIVATIONS))
     x = torch.linspace(-12, 12, 2**16 + 1, dtype=torch.float64)
     for f, step in zip(ACTIVATIONS, export_graph(model, x[:3]).outputs, strict=True):
-        assert get_min_slope(step) <= (f(x).diff() / x.diff()).min().item() + 1e-9, f
+        min_slope = apply_rule(step, 2).min_slope  # None ends a chain.
+        assert min_slope is None or min_slope <= (f(x).diff() / x.diff()).min().item() + 1e-9, f
+        assert (min_slope is None) == (isinstance(f, nn.ELU) and f.alpha < 0), f
 
 
 @pytest.mark.parametrize("min_slope", [0, -0.13, -0.6, -1, -math.inf])

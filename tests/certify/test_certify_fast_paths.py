@@ -15,7 +15,6 @@ from torch import nn
 
 from lipkern import certify
 from lipkern._certify import lag_gram, spectral
-from lipkern._certify.convolution import convolve_2d
 from lipkern._certify.layer_bounds import compute_layer_lower_bound
 from lipkern._layers.resolution import resolve_layer
 
@@ -38,24 +37,17 @@ def test_lag_grams_match_the_blocks(create_conv, size, spread, monkeypatch):
     layer, matrix = resolve_layer(conv, size), compute_matrix(conv, (conv.in_channels, *size))
     scales = torch.randn(3, conv.out_channels, dtype=torch.float64).mul(spread).sinh()
     scales[1, 0], scales[2] = 0, 0
-    expected = spectral.compute_scaled_spectral_bounds(layer, list(scales), budget=0)
+    monkeypatch.setattr(spectral, "EXPLICIT_MATRIX_BUDGET", 0)
+    expected = spectral.compute_spectral_bounds(layer, list(scales))
 
     monkeypatch.setattr(spectral, "MIN_LAG_GRAM_CHANNELS", 1)
     monkeypatch.setattr(spectral, "_bound_blocks", None)
     monkeypatch.setattr(lag_gram, "_MAX_BATCH_ENTRIES", 64)
-    actual = spectral.compute_scaled_spectral_bounds(layer, list(scales), budget=0)
+    actual = spectral.compute_spectral_bounds(layer, list(scales))
     assert actual == pytest.approx(expected, rel=1e-8, abs=0)
     for bound, rows in zip(actual, [torch.ones(conv.out_channels), *scales], strict=True):
         scaled = matrix * rows.repeat_interleave(len(matrix) // len(rows))[:, None]
         assert compute_matrix_norm(scaled, 2) <= bound
-
-
-@pytest.mark.parametrize("batch_shape", [(), (2,)])
-def test_unfolded_convolution_matches_torch(batch_shape):
-    x, weight, bias = torch.randn(*batch_shape, 3, 5, 6), torch.randn(40, 3, 2, 3), torch.randn(40)
-    for options in (([2], [1], [1], 1), ([1, 2], [0, 2], [3, 2], 1)):
-        expected = F.conv2d(x, weight, bias, *options)
-        torch.testing.assert_close(convolve_2d(x, weight, bias, *options), expected)
 
 
 def test_search_in_a_large_layer_stops_near_the_upper_bound():

@@ -12,6 +12,7 @@ from certify_oracles import (
     compute_layer_upper_bound,
     compute_matrix,
     compute_matrix_norm,
+    compute_spectral_bound,
     randomize_batch_norms,
 )
 from hypothesis import given, settings
@@ -19,11 +20,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lipkern._certify import spectral
-from lipkern._certify.layer_bounds import (
-    compute_layer_lower_bound,
-    fold_batch_norm,
-)
-from lipkern._certify.spectral import compute_spectral_bound
+from lipkern._certify.layer_bounds import compute_layer_lower_bound
+from lipkern._certify.weights import scale_output_channels
 from lipkern._layers.resolution import resolve_layer
 
 MODES = ("zeros", "reflect", "replicate", "circular")
@@ -185,7 +183,8 @@ def test_folding_preserves_linear_map(case):
     conv, shape = case
     norm = randomize_batch_norms(getattr(nn, f"BatchNorm{len(shape) - 1}d")(conv.out_channels))
     expected = compute_matrix(nn.Sequential(conv, norm), shape)
-    conv.weight.copy_(fold_batch_norm(resolve_layer(conv, shape[1:]), resolve_layer(norm)).weight)
+    scales = norm.weight / (norm.running_var + norm.eps).sqrt()
+    conv.weight.copy_(scale_output_channels(resolve_layer(conv, shape[1:]), scales.detach()).weight)
     torch.testing.assert_close(compute_matrix(conv, shape), expected)
 
 

@@ -18,7 +18,7 @@ from .base import (
 
 __all__ = ["RULES", "Affine", "Gains", "apply_rule"]
 
-# A * stands for 1d, 2d and 3d. Slopes given as decimals are maxima of |f'|, rounded up.
+# A * stands for 1d, 2d and 3d. Slopes given as decimals are extrema, rounded outwards.
 _TABLE: dict[str, Rule] = {
     # Layers
     "linear": layers.parse_linear,
@@ -55,19 +55,19 @@ _TABLE: dict[str, Rule] = {
     "max_pool* max_pool*_with_indices": make_unary_rule(resampling.bound_max_pool),
     "adaptive_max_pool*": make_unary_rule(resampling.bound_adaptive_max_pool),
     # Activations
-    "relu relu6 hardtanh abs neg tanh sin cos atan log_sigmoid": make_pointwise_rule(1.0),
-    "leaky_relu prelu": make_pointwise_rule(activations.bound_leaky_relu),
-    "rrelu": make_pointwise_rule(activations.bound_rrelu),
+    "relu relu6 hardtanh tanh atan log_sigmoid": make_pointwise_rule((0, 1.0)),
+    "abs neg sin cos": make_pointwise_rule((None, 1.0)),
+    "leaky_relu prelu rrelu": make_pointwise_rule(activations.bound_leaky_relu),
     "elu": make_pointwise_rule(activations.bound_elu),
     "celu": make_pointwise_rule(activations.bound_celu),
-    "selu": make_pointwise_rule(1.758100),
+    "selu": make_pointwise_rule((0, 1.758100)),
     "gelu": make_pointwise_rule(activations.bound_gelu),
-    "silu": make_pointwise_rule(1.099840),
-    "mish": make_pointwise_rule(1.088499),
-    "hardswish": make_pointwise_rule(1.5),
-    "sigmoid": make_pointwise_rule(0.25),
-    "hardsigmoid": make_pointwise_rule(round_up(1 / 6)),
-    "erf": make_pointwise_rule(round_up(2 / math.sqrt(math.pi))),
+    "silu": make_pointwise_rule((-0.099840, 1.099840)),
+    "mish": make_pointwise_rule((-0.112527, 1.088499)),
+    "hardswish": make_pointwise_rule((-0.5, 1.5)),
+    "sigmoid": make_pointwise_rule((0, 0.25)),
+    "hardsigmoid": make_pointwise_rule((0, round_up(1 / 6))),
+    "erf": make_pointwise_rule((0, round_up(2 / math.sqrt(math.pi)))),
     "softplus": make_pointwise_rule(activations.bound_softplus),
     "threshold": make_pointwise_rule(activations.bound_threshold),
     "lipkern::group_sort": make_unary_rule(1.0),

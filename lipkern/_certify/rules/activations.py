@@ -1,4 +1,4 @@
-"""Gains of activations with options, softmax and normalisation."""
+"""Slopes of activations with options, and gains of log-softmax and normalisation."""
 
 import math
 from typing import Any
@@ -7,51 +7,48 @@ import torch
 
 from ..graph import NoBoundError, Step
 from ..rounding import compute_ones_norm, round_up
+from ..weights import compute_max_abs
+from .base import SlopeBounds
 
 
-def _compute_max_abs(value: Any) -> float:
-    return torch.as_tensor(value, dtype=torch.float64).abs().max().item()
-
-
-def bound_leaky_relu(args: dict[str, Any]) -> float:
-    return max(1.0, _compute_max_abs(args.get("negative_slope", args.get("weight"))))
-
-
-def bound_rrelu(args: dict[str, Any]) -> float:
-    if args["training"]:
+def bound_leaky_relu(args: dict[str, Any]) -> SlopeBounds:
+    """Also bounds PReLU and RReLU, which differ only in their slopes below zero."""
+    if args.get("training"):
         raise NoBoundError("it is random, even in eval mode")
-    return max(1.0, abs(args["lower"]), abs(args["upper"]))
+    value = [args["lower"], args["upper"]] if "lower" in args else args.get("negative_slope")
+    slopes = torch.as_tensor(args.get("weight", value), dtype=torch.float64)
+    return min(0.0, slopes.min().item()), max(1.0, compute_max_abs(slopes))
 
 
-def bound_elu(args: dict[str, Any]) -> float:
-    alpha, scale = args["alpha"], args.get("scale", 1)
-    rate = args.get("input_scale", 1)
+def bound_elu(args: dict[str, Any]) -> SlopeBounds:
+    alpha, scale, rate = args["alpha"], args["scale"], args["input_scale"]
     if rate < 0:
         raise NoBoundError("with a negative input_scale it grows exponentially")
-    return round_up(abs(scale) * max(1, abs(alpha) * rate))
+    min_slope = 0.0 if min(alpha, scale) >= 0 else None
+    return min_slope, round_up(abs(scale) * max(1, abs(alpha) * rate))
 
 
-def bound_celu(args: dict[str, Any]) -> float:
+def bound_celu(args: dict[str, Any]) -> SlopeBounds:
     if args["alpha"] < 0:
         raise NoBoundError("with a negative alpha it grows exponentially")
-    return 1.0
+    return 0.0, 1.0
 
 
-def bound_gelu(args: dict[str, Any]) -> float:
-    return 1.128994 if args["approximate"] == "tanh" else 1.128905
+def bound_gelu(args: dict[str, Any]) -> SlopeBounds:
+    return -0.128994, 1.128994 if args["approximate"] == "tanh" else 1.128905
 
 
-def bound_softplus(args: dict[str, Any]) -> float:
+def bound_softplus(args: dict[str, Any]) -> SlopeBounds:
     # At the default threshold the jump is 2e-9 of a value of 20, which counts as rounding.
     if args["threshold"] < 20:
         raise NoBoundError("it jumps at its threshold, unless that is at least 20")
-    return 1.0
+    return 0.0, 1.0
 
 
-def bound_threshold(args: dict[str, Any]) -> float:
+def bound_threshold(args: dict[str, Any]) -> SlopeBounds:
     if args["threshold"] != args["value"]:
         raise NoBoundError("it jumps at its threshold, unless its value equals that")
-    return 1.0
+    return 0.0, 1.0
 
 
 def bound_log_softmax(step: Step, p: float) -> float:
@@ -64,14 +61,14 @@ def bound_normalization(step: Step, p: float) -> float:
     args = step.args
     if args["eps"] <= 0:
         raise NoBoundError("it is bounded only if eps is positive")
-    gamma = 1.0 if args["weight"] is None else args["weight"]
-    if args.get("use_input_stats") is False:  # a fixed scale for each channel
+    gamma = torch.ones(1) if args["weight"] is None else args["weight"]
+    if args.get("use_input_stats") is False:  # Each channel has a fixed scale.
         return round_up(
-            _compute_max_abs(gamma / (args["running_var"].double() + args["eps"]).sqrt())
+            compute_max_abs(gamma / (args["running_var"].double() + args["eps"]).sqrt())
         )
     if step.name == "layer_norm":
         size = math.prod(args["normalized_shape"])
     else:
         size = step.shape[1:].numel() // args.get("num_groups", step.shape[1])
     norm_factor = 1.0 if p == 2 else min(math.sqrt(size), 2 + 0.385 * math.sqrt(size))
-    return round_up(_compute_max_abs(gamma) * norm_factor / math.sqrt(args["eps"]))
+    return round_up(compute_max_abs(gamma) * norm_factor / math.sqrt(args["eps"]))

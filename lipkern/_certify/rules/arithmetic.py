@@ -4,7 +4,7 @@ import torch
 
 from ..graph import NoBoundError, Step
 from ..rounding import round_up
-from .base import Gains, compute_broadcast_gain, get_only_operand
+from .base import VIEW_OPS, Gains, compute_broadcast_gain, get_only_operand
 
 PRODUCT_ERROR = "a product of two activations has no global bound"
 
@@ -41,7 +41,9 @@ def bound_divide(step: Step, p: float) -> Gains:
 
 def bound_selection(step: Step, p: float) -> Gains:
     """An output element changes by at most the largest change among its candidates."""
-    return Gains([(x, compute_broadcast_gain(x, step, p)) for x in step.operands], disjoint=True)
+    terms = [(x, compute_broadcast_gain(x, step, p)) for x in step.operands]
+    is_elementwise = [x.shape for x in step.operands] == [step.shape]
+    return Gains(terms, disjoint=True, min_slope=0.0 if is_elementwise else None)
 
 
 def bound_order_statistic(step: Step, p: float) -> Gains:
@@ -51,3 +53,14 @@ def bound_order_statistic(step: Step, p: float) -> Gains:
     if step.args.get("sorted") is False:
         raise NoBoundError("the order of an unsorted result can jump")
     return Gains([(get_only_operand(step), 1.0)])
+
+
+def is_scalar_multiple(step: Step) -> bool:
+    """Whether each vector on the last axis is one scalar times the operand's, plus a constant."""
+    shapes = [operand.shape for operand in step.operands]
+    if step.name in VIEW_OPS:
+        return [shape[-1:] for shape in shapes] == [step.shape[-1:]]
+    if step.name in ("mul", "div"):
+        constants = (x for x in step.args.values() if isinstance(x, torch.Tensor))
+        return shapes == [step.shape] and all(x.numel() == 1 for x in constants)
+    return shapes == [step.shape] and step.name in ("add", "sub", "rsub", "neg")

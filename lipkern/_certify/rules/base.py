@@ -24,6 +24,8 @@ class Gains(NamedTuple):
     terms: list[tuple[Step, float]]
     disjoint: bool = False
     """Each element of the result follows one operand, so the terms' ℓp norm replaces their sum."""
+    min_slope: float | None = None
+    """A lower bound on the slope, if the step is an elementwise function of its only operand."""
 
 
 class Affine(NamedTuple):
@@ -38,7 +40,8 @@ class Affine(NamedTuple):
 
 
 type Rule = Callable[[Step, float], Gains | Affine]
-type Gain = Callable[[Step, float], float]
+type SlopeBounds = tuple[float | None, float]
+"""A lower bound on f', or None if it is no use to a chain, and an upper bound on |f'|."""
 
 
 def get_only_operand(step: Step, name: str | None = None) -> Step:
@@ -49,7 +52,7 @@ def get_only_operand(step: Step, name: str | None = None) -> Step:
     return step.args[name]
 
 
-def make_unary_rule(gain: Gain | float) -> Rule:
+def make_unary_rule(gain: Callable[[Step, float], float] | float) -> Rule:
     def rule(step: Step, p: float) -> Gains:
         operand = get_only_operand(step)
         return Gains([(operand, gain(step, p) if callable(gain) else gain)])
@@ -57,14 +60,16 @@ def make_unary_rule(gain: Gain | float) -> Rule:
     return rule
 
 
-def make_pointwise_rule(slope: Callable[[dict[str, Any]], float] | float) -> Rule:
-    """For a function of each element whose slope is at most `slope(args)` in size."""
-    return make_unary_rule(
-        lambda step, p: (
-            (slope(step.args) if callable(slope) else slope)
-            * compute_broadcast_gain(get_only_operand(step), step, p)
-        )
-    )
+def make_pointwise_rule(slopes: Callable[[dict[str, Any]], SlopeBounds] | SlopeBounds) -> Rule:
+    """`slopes` may be a function of the operation's arguments."""
+
+    def rule(step: Step, p: float) -> Gains:
+        operand = get_only_operand(step)
+        min_slope, max_slope = slopes(step.args) if callable(slopes) else slopes
+        terms = [(operand, max_slope * compute_broadcast_gain(operand, step, p))]
+        return Gains(terms, min_slope=min_slope if operand.shape == step.shape else None)
+
+    return rule
 
 
 def make_unsupported_rule(reason: str) -> Rule:

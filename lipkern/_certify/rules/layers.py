@@ -94,10 +94,9 @@ def _is_padding_mode(pad: Step, conv: Step, geometry: Geometry) -> bool:
 
 def parse_batch_norm(step: Step, p: float) -> Affine:
     assert not step.args.get("training")  # functionalize_program gives that another name
-    source, variance, gamma = _get_source(step), step.args["running_var"], step.args["weight"]
-    eps = step.args["eps"]
-    if (variance.double() + eps <= 0).any():
+    source, gamma = _get_source(step), step.args["weight"]
+    variance = step.args["running_var"].double() + step.args["eps"]
+    if (variance <= 0).any():
         raise NoBoundError("running_var + eps must be positive")
-    gamma = torch.ones_like(variance) if gamma is None else gamma
-    layer = Layer(gamma, Geometry(DIAGONAL, eps=eps), variance.double())
-    return Affine(source, layer, False, len(step.shape) == 2)
+    channel_scales = (1 if gamma is None else gamma) / variance.sqrt()
+    return Affine(source, Layer(channel_scales, Geometry(DIAGONAL)), False, len(step.shape) == 2)
