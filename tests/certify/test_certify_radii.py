@@ -239,7 +239,7 @@ def make_convolutional_classifier():
 
 
 @pytest.mark.parametrize(
-    ("device_type", "backend", "operation", "precision"),
+    ("device_type", "library", "operation", "precision"),
     [
         ("cpu", "mkldnn", "matmul", "tf32"),
         ("cpu", "mkldnn", "conv", "bf16"),
@@ -248,7 +248,7 @@ def make_convolutional_classifier():
     ],
 )
 def test_reduced_float32_precision_is_rejected_where_it_applies(
-    device_type, backend, operation, precision, monkeypatch
+    device_type, library, operation, precision, monkeypatch
 ):
     model, x = make_convolutional_classifier(), torch.randn(5, 2, 4)
     logits, certificate = model(x), certify_on_device_type(model, x, device_type)
@@ -257,7 +257,7 @@ def test_reduced_float32_precision_is_rejected_where_it_applies(
     settings = {({"cpu": "mkldnn", "cuda": "cuda"}[device_type], operation): precision}
     simulate_settings(monkeypatch, settings)
     for rejected in (logits, logits.double()):
-        with pytest.raises(ValueError, match=rf"{backend}\.{operation}\.fp32_precision is"):
+        with pytest.raises(ValueError, match=rf"{library}\.{operation}\.fp32_precision is"):
             certificate.compute_radii(rejected)
     assert certificate.compute_radii(float64_logits).min() > 0
     with torch.autocast("cpu"):
