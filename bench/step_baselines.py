@@ -76,7 +76,7 @@ def _make_update_graph(workload: Workload, name: str, sigma: float) -> Call:
     params = [param.detach() for param in workload.params]
     grads = [param.grad for param in workload.params]
     config, lr = optimizer._config_type.from_group(optimizer.defaults), optimizer.defaults["lr"]
-    noiseless = dataclasses.replace(config, sigma=0.0)
+    noiseless = dataclasses.replace(config, noise_level=0.0)
     dtype = torch.promote_types(params[0].dtype, torch.float32)
     states = [{k: torch.zeros_like(p, dtype=dtype) for k in config.state_names} for p in params]
     step_count = torch.zeros((), device=params[0].device)

@@ -18,7 +18,7 @@ namespace {
 struct Group {
   Group(py::handle config, int rule_index)
       : lr(get_attribute(config, LK_NAME("lr")), {"lr"}),
-        noise_level(get_attribute(config, LK_NAME("sigma")), {"sigma"}),
+        noise_level(get_attribute(config, LK_NAME("noise_level")), {"sigma or temperature"}),
         state_names(get_attribute(config, LK_NAME("state_names"))),
         residual_name(get_attribute(config, LK_NAME("residual_name"))) {
     const auto get = [&](const char* name) { return config.attr(name).cast<double>(); };

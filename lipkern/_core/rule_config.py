@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from .errors import check_flag
 from .layout import FLOAT_DTYPES
 
 
@@ -76,12 +77,12 @@ class RuleConfig:
 
     rule: ClassVar[str]
     noise_option: ClassVar[str] = "sigma"
-    """The group's key for `sigma`."""
+    """The group's key for `noise_level`."""
     residual_name: ClassVar[str | None] = None
     """The name of a further buffer, which holds a 16-bit parameter's rounding error."""
 
     lr: float | Tensor
-    sigma: float | Tensor
+    noise_level: float | Tensor
     seed: int | None
     weight_decay: float = number(NON_NEGATIVE)
     noise_eps: float = number(NON_NEGATIVE)
@@ -111,7 +112,7 @@ class RuleConfig:
         theta = theta - lr * direction
         if not isinstance(xi, Tensor):
             return theta
-        return theta + float(self.sigma) * (lr * preconditioner) ** 0.5 * xi
+        return theta + float(self.noise_level) * (lr * preconditioner) ** 0.5 * xi
 
     def precondition(
         self, grad: Tensor, state: Mapping[str, Tensor], step: Any
@@ -124,6 +125,14 @@ class RuleConfig:
         return self
 
     @classmethod
+    def check_flags(cls, group: Mapping[str, Any]) -> None:
+        """Checks the rule's flags and torch's, for which None means False."""
+        names = [name for name, allowed, _ in _list_options(cls.rule) if allowed is None]
+        for name in (*names, "foreach", "fused", "capturable", "differentiable"):
+            if group.get(name) is not None:
+                check_flag(name, group[name])
+
+    @classmethod
     def from_group(cls, group: Mapping[str, Any]) -> Self:
         values: dict[str, Any] = {
             name: bool(group.get(name))
@@ -134,7 +143,7 @@ class RuleConfig:
         seed = group["seed"]
         return cls(
             lr=_check_scalar("lr", group["lr"], FINITE),
-            sigma=_check_scalar(cls.noise_option, group[cls.noise_option], NON_NEGATIVE),
+            noise_level=_check_scalar(cls.noise_option, group[cls.noise_option], NON_NEGATIVE),
             seed=None if seed is None else _check_seed(seed),
             **values,
         )
@@ -165,7 +174,7 @@ def _list_options(rule: str) -> Sequence[tuple[str, Range | None, str]]:
     return [
         (field.name, field.metadata.get("allowed"), field.metadata.get("label") or field.name)
         for field in dataclasses.fields(RULES[rule])
-        if field.name not in ("lr", "sigma", "seed")
+        if field.name not in ("lr", "noise_level", "seed")
     ]
 
 

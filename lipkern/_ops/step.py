@@ -40,7 +40,7 @@ def run_jobs(jobs: Sequence[StepJob], grad_scale: Tensor | None, found_inf: Tens
         list(map(len, groups)),
         [option for config in configs for option in config.list_options()],
         [_to_tensor(config.lr) for config in configs],
-        [_to_tensor(config.sigma) for config in configs],
+        [_to_tensor(config.noise_level) for config in configs],
         [((config.seed or 0) + 2**63) % 2**64 - 2**63 for config in configs],
         grad_scale,
         found_inf,

@@ -31,7 +31,7 @@ class AdadeltaConfig(RuleConfig):
 
     def get_noise_variance(self) -> Any:
         """The noise's variance at an element whose P is 1."""
-        return self.sigma**2 * self.lr * (self.lr > 0)
+        return self.noise_level**2 * self.lr * (self.lr > 0)
 
     @override
     def precondition(

@@ -80,6 +80,7 @@ class LangevinOptimizer(Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         group = self.param_groups.pop()
+        self._config_type.check_flags(group)
         self._check_group(group)
         for param in group["params"]:
             if param.dtype not in FLOAT_DTYPES:

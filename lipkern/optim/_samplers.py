@@ -31,7 +31,7 @@ from ._state import complete_state
 
 @dataclasses.dataclass(kw_only=True)
 class SamplerConfig(RuleConfig):
-    """`sigma` is the group's temperature."""
+    """`noise_level` is the group's temperature."""
 
     noise_option = "temperature"
     residual_name = "residual"
@@ -59,7 +59,9 @@ class SamplerConfig(RuleConfig):
     ) -> Tensor:
         if self.localization:
             grad = grad + self.localization * (theta - state["anchor"])
-        return theta + self.compute_update(grad, state, step, xi * math.sqrt(float(self.sigma)))
+        return theta + self.compute_update(
+            grad, state, step, xi * math.sqrt(float(self.noise_level))
+        )
 
 
 def _compute_initial_weight(step: Any, alpha: float, warmup_steps: float) -> Tensor:
@@ -157,7 +159,7 @@ class Sampler(LangevinOptimizer):
         configs = {
             param: config
             for group in self.param_groups
-            if has_noise((config := self._config_type.from_group(group)).sigma)
+            if has_noise((config := self._config_type.from_group(group)).noise_level)
             for param in group["params"]
             if param.grad is not None and param in capped
         }

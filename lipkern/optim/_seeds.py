@@ -11,9 +11,9 @@ from .._distributed.seeds import synchronize_seed
 from ._plan import Group, list_parameters
 
 
-def has_noise(sigma: float | Tensor) -> bool:
+def has_noise(noise_level: float | Tensor) -> bool:
     """A tensor on a GPU counts as noise, since reading it would synchronise."""
-    return (isinstance(sigma, Tensor) and not sigma.is_cpu) or bool(sigma != 0)
+    return (isinstance(noise_level, Tensor) and not noise_level.is_cpu) or bool(noise_level != 0)
 
 
 def fill_seeds(

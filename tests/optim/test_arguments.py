@@ -74,6 +74,25 @@ def test_a_flag_is_read_by_its_truth_value(name, flag, value):
 
 
 @pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        *[("Adam", flag) for flag in ("amsgrad", "decoupled_weight_decay", "fused", "foreach")],
+        *[("Adadelta", flag) for flag in ("maximize", "capturable", "differentiable")],
+        ("RMSprop", "centered"),
+        ("SGD", "nesterov"),
+    ],
+)
+@pytest.mark.parametrize("value", ["false", 0.5])
+def test_an_invalid_flag_is_named_when_a_group_is_added(name, flag, value):
+    message = f"{flag} must be True or False, got {value!r}"
+    with pytest.raises(TypeError, match=message):
+        make_optimizer(name, make_parameters((3,)), **{flag: value})
+    optimizer = make_optimizer(name, make_parameters((3,)))
+    with assert_unchanged(optimizer), pytest.raises(TypeError, match=message):
+        optimizer.add_param_group({"params": make_parameters((3,)), flag: value})
+
+
+@pytest.mark.parametrize(
     ("name", "option", "value", "error"),
     [
         ("RMSprop", "alpha", 1.5, ValueError),

@@ -24,7 +24,7 @@ def update_parameter_(
     grad_scale: float,
 ) -> None:
     """All tensors are flat, in the parameter's memory order. `step` counts from 1."""
-    lr, sigma = float(config.lr), float(config.sigma)
+    lr, noise_level = float(config.lr), float(config.noise_level)
     state = dict(zip(config.list_state_names(param), states, strict=True))
     residual = state.get(config.residual_name or "")
     theta = param.to(get_compute_dtype(param))
@@ -39,7 +39,7 @@ def update_parameter_(
         grad = grad + config.weight_decay * theta
 
     stream = (config.seed or 0) % 2**64, index, step, range(offset, offset + len(param))
-    xi = generate_normal(*stream, param.device).to(theta.dtype) if sigma and lr > 0 else 0
+    xi = generate_normal(*stream, param.device).to(theta.dtype) if noise_level and lr > 0 else 0
     theta = config.update(theta, grad, state, step, xi)
     if residual is not None:
         residual.copy_(theta - param.copy_(round_to_dtype(theta, param.dtype, _NEAREST_DITHER)))
