@@ -11,6 +11,14 @@
     return pybind11::handle(name);                                  \
   }())
 
+// A borrowed field of a NamedTuple. Its index is looked up once, so a call site must always get the
+// same class.
+#define LK_FIELD(record, name)                                                              \
+  ([](pybind11::handle tuple) {                                                             \
+    static const auto index = tuple.attr("_fields").attr("index")(name).cast<Py_ssize_t>(); \
+    return pybind11::handle(PyTuple_GET_ITEM(tuple.ptr(), index));                          \
+  }(record))
+
 namespace lipkern::python {
 
 namespace py = pybind11;

@@ -169,12 +169,12 @@ LineCall LinePlan::describe(const py::list& weights, const py::list& variances,
 }
 
 LineCall describe_lines(py::handle arguments, py::handle skip, bool measure) {
-  const auto get = [&](py::handle name) { return get_attribute(arguments, name); };
-  return get(LK_NAME("plan"))
+  const auto to_list = [](py::handle object) { return py::reinterpret_borrow<py::object>(object); };
+  return LK_FIELD(arguments, "plan")
       .cast<LinePlan&>()
-      .describe(get(LK_NAME("weights")), get(LK_NAME("variances")), get(LK_NAME("patterns")),
-                read_caps(get(LK_NAME("caps"))), get(LK_NAME("norms")), get(LK_NAME("counts")),
-                skip, measure);
+      .describe(to_list(LK_FIELD(arguments, "weights")), to_list(LK_FIELD(arguments, "variances")),
+                to_list(LK_FIELD(arguments, "patterns")), read_caps(LK_FIELD(arguments, "caps")),
+                LK_FIELD(arguments, "norms"), LK_FIELD(arguments, "counts"), skip, measure);
 }
 
 bool LineCall::launch() const {
@@ -228,6 +228,11 @@ void bind_line_plan(py::module_& module) {
       .def("reflect", &LineCall::reflect);
   py::class_<LinePlan>(module, "LinePlan")
       .def(py::init<std::optional<std::vector<LinePlan::Entry>>, Method>());
+  module.def("project_lines", [](py::handle arguments, py::handle skip) {
+    if (!describe_lines(arguments, skip).launch()) return false;
+    call_function(get_torch().increment_version, LK_FIELD(arguments, "weights"));
+    return true;
+  });
   module.def("describe_lines", describe_lines, py::arg("arguments"), py::arg("skip") = py::none(),
              py::arg("measure") = true);
 }

@@ -104,7 +104,7 @@ bool Snapshot::add_kind(py::handle module, py::handle attributes, Visit visit_te
   add_identity(reinterpret_cast<PyObject*>(Py_TYPE(module.ptr())));
   add_identity(kind);
   if (!kind) return false;
-  for (const py::handle name : py::tuple(get_attribute(kind, LK_NAME("attributes")))) {
+  for (const py::handle name : py::reinterpret_borrow<py::tuple>(LK_FIELD(kind, "attributes"))) {
     if (const py::handle value = find_item(attributes, name)) {
       add_value(value);
     } else {
@@ -112,7 +112,7 @@ bool Snapshot::add_kind(py::handle module, py::handle attributes, Visit visit_te
     }
   }
   const py::handle parameters = find_parameters(attributes);
-  for (const py::handle name : py::tuple(get_attribute(kind, LK_NAME("tensors")))) {
+  for (const py::handle name : py::reinterpret_borrow<py::tuple>(LK_FIELD(kind, "tensors"))) {
     py::handle tensor = find_item(parameters, name);
     if (!tensor) tensor = find_item(find_buffers(attributes), name);
     visit_tensor(tensor && !tensor.is_none() ? tensor : py::handle());

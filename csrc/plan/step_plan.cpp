@@ -328,8 +328,8 @@ class StateCursor {
 
 // Whether `step` is the tensor in a StepRecord, and has not been written since it was recorded.
 bool matches_record(py::handle step, py::handle record) {
-  return step && step.is(get_attribute(record, LK_NAME("step"))) &&
-         get_version(step).equal(get_attribute(record, LK_NAME("version")));
+  return step && step.is(LK_FIELD(record, "step")) &&
+         get_version(step).equal(LK_FIELD(record, "version"));
 }
 
 class StepPlan {
@@ -379,7 +379,7 @@ class StepPlan {
     if (call) {
       builder.fuse_layers(*call, layer_positions_);
       const py::list weights =
-          get_attribute(get_attribute(fusion, LK_NAME("arguments")), LK_NAME("weights"));
+          py::reinterpret_borrow<py::list>(LK_FIELD(LK_FIELD(fusion, "arguments"), "weights"));
       for (size_t i = 0; i < layer_positions_.size(); ++i) {
         PyObject* const weight = PyList_GET_ITEM(weights.ptr(), i);
         const size_t job = layer_positions_[i];
@@ -395,12 +395,11 @@ class StepPlan {
  private:
   static std::optional<LineCall> describe_fusion(py::handle fusion, StepBuilder& builder) {
     if (fusion.is_none()) return {};
-    const py::object snapshot = get_attribute(fusion, LK_NAME("snapshot"));
-    if (!snapshot.cast<const ModelSnapshot&>().matches(get_attribute(fusion, LK_NAME("model"))))
-      return {};
+    const py::handle snapshot = LK_FIELD(fusion, "snapshot");
+    if (!snapshot.cast<const ModelSnapshot&>().matches(LK_FIELD(fusion, "model"))) return {};
     try {
-      const py::object arguments = get_attribute(fusion, LK_NAME("arguments"));
-      const TensorView norms(get_attribute(arguments, LK_NAME("norms")), {"norms"});
+      const py::handle arguments = LK_FIELD(fusion, "arguments");
+      const TensorView norms(LK_FIELD(arguments, "norms"), {"norms"});
       LineCall call = describe_lines(arguments, builder.get_found_inf(norms.device));
       if (call.unsupported.empty()) return call;
     } catch (const std::exception&) {

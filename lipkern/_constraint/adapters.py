@@ -9,7 +9,7 @@ from .._core.geometry import Layer
 from .._distributed.fsdp import refuse_fsdp1
 from .._distributed.gathering import GatheredProjection
 from .._distributed.lines import ShardedLineProjection
-from .._ops.projections import dispatch_if_needed
+from .._ops.projections import dispatch_if_needed, measure_differentiably
 from .._projections.base import Batch, ConstraintSet, Projection, merge_norms, run_batches
 from .._projections.batches import apply_repeat_factors, create_batches, list_repeat_factors
 from .._projections.layer_state import LayerState
@@ -55,5 +55,5 @@ def create_state_batches(
 
 
 def measure_batches(constraint_set: ConstraintSet, batches: list[Batch]) -> Tensor:
-    norms = merge_norms(batches, run_batches(batches, lambda projection: projection.measure()))
+    norms = merge_norms(batches, run_batches(batches, measure_differentiably))
     return apply_repeat_factors(norms, list_repeat_factors(constraint_set))

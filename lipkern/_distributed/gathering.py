@@ -9,7 +9,6 @@ from typing import override
 import torch
 from torch import Tensor
 
-from .._backends import spectral
 from .._backends.lanczos_config import TrackingOptions
 from .._backends.scale import check_weights, count_hits_
 from .._core.geometry import Layer
@@ -18,13 +17,11 @@ from .._ops.autograd import attach_gradients
 from .._ops.projections import needs_gradient
 from .._projections.base import (
     Batch,
-    ConstraintSet,
     Projection,
     TrackingState,
     run_batches,
     select_items,
 )
-from .._projections.convergence import converge_norms
 from .._utils.compat import disable_dynamo, increment_versions, refuse_capture
 from .._utils.upload import upload_indices
 from .shards import gather_rows, list_shards
@@ -88,11 +85,9 @@ class GatheredProjection(Projection):
         shards, gradients = list_shards(self.constraint_set.weights), {}
 
         def differentiate(indices: list[int], strategy: Projection) -> Tensor:
-            """Only l2 norms are gathered for a gradient. Each rank keeps its own rows of it."""
-            whole: ConstraintSet = strategy.constraint_set
-            norms, vectors = converge_norms(whole, for_gradient=True)
-            plan = spectral.get_plan(whole.weights, whole.geometries)
-            for i, x in zip(indices, plan.compute_gradients(whole.weights, vectors), strict=True):
+            """Each rank keeps only its own rows of a gradient."""
+            norms, saved = strategy.measure_for_gradient()
+            for i, x in zip(indices, strategy.compute_gradients(saved), strict=True):
                 gradients[i] = shards[i].select_rows(x).clone()
             return norms
 

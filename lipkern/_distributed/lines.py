@@ -19,7 +19,7 @@ from .._backends.reference.nearest import LineSearch
 from .._backends.scale import check_weights, count_hits_, scale_
 from .._core.geometry import DENSE, DIAGONAL, TWO_TO_INF, Geometry, Layer, Norm
 from .._core.layout import get_compute_dtype, get_widest_dtype
-from .._ops.projections import dispatch_if_needed
+from .._ops.projections import dispatch_if_needed, measure_differentiably
 from .._projections.base import ConstraintSet, Projection
 from .._projections.lines import LineProjection, upload_patterns
 from .._utils.compat import disable_dynamo, increment_versions, refuse_capture
@@ -66,10 +66,12 @@ class ShardedLineProjection(Projection):
         shards = list_shards(weights)
         local, spanning, projection = self._split_layers(shards)
         if not any(shard.shard_groups for shard in shards):
-            return projection.measure()
+            return measure_differentiably(projection)
         wide, squares = get_widest_dtype(shards[0].local.device), p == TWO_TO_INF
         small = {}
-        for i, norm in zip(local, projection.measure().to(wide) if local else (), strict=True):
+        for i, norm in zip(
+            local, measure_differentiably(projection).to(wide) if local else (), strict=True
+        ):
             # Each shard has its own element, since the maximum of a collective may drop a NaN.
             small[i] = F.pad(norm[None], (shards[i].part, shards[i].parts - shards[i].part - 1))
         for i in spanning:
@@ -89,7 +91,7 @@ class ShardedLineProjection(Projection):
         for i in spanning if squares else ():  # The offset keeps the root's gradient finite at 0.
             layers[i] = Layer((totals[i] + torch.finfo(wide).tiny).sqrt(), geometries[i])
         reduced = LineProjection(ConstraintSet.from_layers(layers, 1.0 if p == 2 else p))
-        norms = dispatch_if_needed(reduced).measure().to(get_compute_dtype(*weights))
+        norms = measure_differentiably(dispatch_if_needed(reduced)).to(get_compute_dtype(*weights))
         # Each replica has summed its shards independently, perhaps in another order.
         replicas = [shard.replica_groups if shard.shard_groups else () for shard in shards]
         return torch.cat(broadcast_tensors(norms.split(1), replicas)) if any(replicas) else norms

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._backends import scale, spectral
 from .._backends.lanczos_config import TrackingOptions, create_tracking_config
-from .._core.geometry import DIAGONAL, decode_geometries, encode_geometries
+from .._core.geometry import DIAGONAL, TWO_TO_INF, decode_geometries, encode_geometries
 from .._core.layout import allocate_norms, require_writable
 from .._projections.base import ConstraintSet, Projection, TrackingState
 from .._projections.convergence import converge_norms
@@ -45,6 +45,13 @@ def _decode(
     by_layer = list(map(dict(zip(diagonal, variances, strict=True)).get, range(len(weights))))
     norm: Any = p[0] if len(p) == 1 else tuple(p)
     return ConstraintSet(weights, by_layer, geometries, norm, method, list(caps))
+
+
+def _compute_line_gradients(
+    weights: list[Tensor], variances: list[Tensor], *rest: Any
+) -> list[Tensor]:
+    (strategy := LineProjection(_decode(weights, variances, *rest))).check_geometry()
+    return strategy.compute_gradients(variances)
 
 
 def _project_lines_(*arguments: Any) -> Tensor:
@@ -99,7 +106,7 @@ _abs_norms = define_op(
 )
 _abs_norm_gradients = define_op(
     f"abs_norm_gradients(Tensor[] weights, {_LINES}) -> Tensor[]",
-    lambda *layers: LineProjection(_decode(*layers)).compute_gradients(),
+    _compute_line_gradients,
     _fake_gradients,
 )
 _abs_project_ = define_op(
@@ -174,7 +181,7 @@ torch.library.register_autograd(_spectral_norm_gradients, refuse_second_derivati
 
 
 class DispatchedProjection(Projection):
-    """Runs a strategy through torch's dispatcher, where autograd and compilers see it."""
+    """Runs a strategy through torch's dispatcher, where compilers and tensor subclasses see it."""
 
     def __init__(self, strategy: Projection) -> None:
         super().__init__(strategy.constraint_set)
@@ -184,9 +191,6 @@ class DispatchedProjection(Projection):
     def set_caps(self, caps: list[float]) -> None:
         super().set_caps(caps)
         self._strategy.set_caps(caps)
-
-    def _has_memory(self) -> bool:
-        return all(map(has_memory, self.constraint_set.weights))
 
     def _encode_layers(self) -> tuple[Any, ...]:
         """Returns the ops' arguments from `weights` to `p`."""
@@ -203,7 +207,7 @@ class DispatchedProjection(Projection):
 
     @override
     def check(self) -> None:
-        if self._has_memory():
+        if _has_memory(self.constraint_set):
             self._strategy.check()
 
     @override
@@ -226,8 +230,9 @@ class DispatchedProjection(Projection):
             saved = [variance.detach().clone() for variance in arguments[0]]
             norms = _abs_norms(detach_all(weights), saved, *arguments[1:])
             compute = lambda xs, variances: _abs_norm_gradients(xs, variances, *arguments[1:])  # noqa: E731
-        is_linear = not self._is_spectral and not isinstance(self.constraint_set.p, tuple)
-        return attach_gradients(norms, weights, saved, compute, is_linear)
+        return attach_gradients(
+            norms, weights, saved, compute, _is_piecewise_linear(self._strategy)
+        )
 
     @override
     def reduce_(self, norms: Tensor, counts: Tensor | None, skip: Tensor | None) -> None:
@@ -254,19 +259,43 @@ class DispatchedProjection(Projection):
         states: list[TrackingState],
         options: TrackingOptions,
     ) -> Tensor:
-        if self._is_spectral and self._has_memory():  # A wrapper cannot share a plain vector.
+        # A wrapper cannot share the plain vectors in `states`.
+        if self._is_spectral and _has_memory(self.constraint_set):
             return self._strategy.track_(counts, skip, states, options)
         return self.project_(counts, skip)
+
+
+def _is_piecewise_linear(strategy: Projection) -> bool:
+    return isinstance(strategy, LineProjection) and strategy.constraint_set.p != TWO_TO_INF
+
+
+def measure_differentiably(projection: Projection) -> Tensor:
+    """Calls `measure`, whose result is differentiable only if `projection` is an adapter."""
+    constraint_set = projection.constraint_set
+    is_strategy = isinstance(projection, (LineProjection, SpectralProjection))
+    if not (is_strategy and needs_gradient(constraint_set.weights)):
+        return projection.measure()
+
+    def compute_gradients(weights: list[Tensor], saved: list[Tensor]) -> list[Tensor]:
+        return type(projection)(constraint_set._replace(weights=weights)).compute_gradients(saved)
+
+    with torch.no_grad():
+        norms, saved = projection.measure_for_gradient()
+    is_linear = _is_piecewise_linear(projection)
+    return attach_gradients(norms, constraint_set.weights, saved, compute_gradients, is_linear)
 
 
 def needs_gradient(weights: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
 
 
+def _has_memory(constraint_set: ConstraintSet) -> bool:
+    variances = [variance for variance in constraint_set.variances if variance is not None]
+    return all(map(has_memory, constraint_set.weights + variances))
+
+
 def dispatch_if_needed(strategy: Projection) -> Projection:
     """Returns the strategy itself unless something must see its ops, or cannot be read by it."""
-    weights, variances, *_ = strategy.constraint_set
-    if is_tracing() or needs_gradient(weights):
+    if is_tracing() or not _has_memory(strategy.constraint_set):
         return DispatchedProjection(strategy)
-    is_direct = all(has_memory(x) for x in (*weights, *variances) if x is not None)
-    return strategy if is_direct else DispatchedProjection(strategy)
+    return strategy

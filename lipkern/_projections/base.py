@@ -79,6 +79,14 @@ class Projection:
         """Returns each layer's norm."""
         raise NotImplementedError
 
+    def measure_for_gradient(self) -> tuple[Tensor, list[Tensor]]:
+        """Returns the norms, and the tensors that `compute_gradients` needs beside the weights."""
+        raise NotImplementedError
+
+    def compute_gradients(self, saved: list[Tensor]) -> list[Tensor]:
+        """Returns the gradient of each layer's norm."""
+        raise NotImplementedError
+
     def reduce_(self, norms: Tensor, counts: Tensor | None, skip: Tensor | None) -> None:
         """Brings each layer whose entry in `norms` exceeds its cap within that cap."""
         scale.scale_(self.constraint_set.weights, norms, self.constraint_set.caps, counts, skip)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.geometry import is_spectral
+from .._core.geometry import TWO_TO_INF, is_spectral
 from .._core.taps import compute_repeat_factor
 from .base import Batch, ConstraintSet
 from .lines import LineProjection
@@ -31,11 +31,13 @@ def create_batches(constraint_set: ConstraintSet, keys: Sequence[Hashable] = ())
 
 def list_repeat_factors(constraint_set: ConstraintSet) -> list[float]:
     """A strategy takes each layer's cap divided by this, and its norm is multiplied by it."""
+    if constraint_set.p != TWO_TO_INF:
+        return [1.0] * len(constraint_set.weights)
     pairs = zip(constraint_set.geometries, constraint_set.weights, strict=True)
     return [compute_repeat_factor(g, weight.shape, constraint_set.p) for g, weight in pairs]
 
 
 def apply_repeat_factors(norms: Tensor, factors: list[float]) -> Tensor:
-    if all(factor == 1 for factor in factors):
+    if factors.count(1) == len(factors):
         return norms
     return torch.stack([norms[i] * factor for i, factor in enumerate(factors)])

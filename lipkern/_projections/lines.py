@@ -17,7 +17,7 @@ from .._backends.dispatch import uses_reference
 from .._backends.reference import lines as reference
 from .._backends.reference.nearest import shrink_
 from .._backends.scale import LineArguments, count_hits_
-from .._core.geometry import DIAGONAL, TWO_TO_INF, Geometries, Geometry, Norm, check_method
+from .._core.geometry import DIAGONAL, TWO_TO_INF, Geometries, Geometry, Layer, Norm, check_method
 from .._core.layout import allocate_norms, find_owners, require_writable
 from .._core.taps import get_tap_patterns
 from .._utils.compat import increment_versions
@@ -31,7 +31,7 @@ class LineProjection(Projection):
         """Each layer's table of tap patterns, or None if a line has every tap once."""
         weights, _, geometries, p, *_ = self.constraint_set
         pairs = zip(geometries, weights, strict=True)
-        return [upload_patterns(g, p, weight.shape, weight.device) for g, weight in pairs]
+        return [upload_patterns(g, p, x.shape, x.device) if g.stride else None for g, x in pairs]
 
     @override
     def get_line_arguments(self, norms: Tensor, counts: Tensor | None) -> LineArguments:
@@ -67,13 +67,18 @@ class LineProjection(Projection):
                 )
         return norms
 
-    def compute_gradients(self) -> list[Tensor]:
-        """Returns the gradient of each layer's norm."""
-        self.check_geometry()
-        return [
-            reference.compute_gradient(self.constraint_set.get_layer(i), self.constraint_set.p, x)
-            for i, x in enumerate(self.patterns)
-        ]
+    @override
+    def measure_for_gradient(self) -> tuple[Tensor, list[Tensor]]:
+        # A forward pass changes running variances without incrementing their versions.
+        return self.measure(), [x.clone() for x in self.constraint_set.variances if x is not None]
+
+    @override
+    def compute_gradients(self, saved: list[Tensor]) -> list[Tensor]:
+        weights, variances, geometries, p, *_ = self.constraint_set
+        remaining = iter(saved)
+        variances = [None if variance is None else next(remaining) for variance in variances]
+        layers = zip(map(Layer, weights, geometries, variances), self.patterns, strict=True)
+        return [reference.compute_gradient(layer, p, patterns) for layer, patterns in layers]
 
     def _launch(
         self, norms: Tensor, counts: Tensor | None, skip: Tensor | None, measure: bool

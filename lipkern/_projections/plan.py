@@ -13,7 +13,6 @@ from .._backends.scale import LineArguments, count_hits_
 from .._core.errors import LayerError
 from .._core.layout import get_compute_dtype, get_widest_dtype
 from .._layers.registry import KINDS
-from .._utils.compat import increment_versions
 from .base import Batch, Projection, select_items
 from .layer_state import LayerState, stack_field
 from .metrics import MetricsReader, Records
@@ -77,8 +76,7 @@ class PlannedBatch:
 
     def project_(self, skip: Tensor | None, options: TrackingOptions) -> None:
         norms, self.unreflected_norms = self.unreflected_norms, None
-        if norms is None and self.arguments and _C.describe_lines(self.arguments, skip).launch():
-            increment_versions(self.arguments.weights)
+        if norms is None and self.arguments and _C.project_lines(self.arguments, skip):
             return
         with torch.no_grad():
             if norms is None:

@@ -39,6 +39,14 @@ class SpectralProjection(Projection):
         return converge_norms(self.constraint_set, for_gradient=False)[0]
 
     @override
+    def measure_for_gradient(self) -> tuple[Tensor, list[Tensor]]:
+        return converge_norms(self.constraint_set, for_gradient=True)
+
+    @override
+    def compute_gradients(self, saved: list[Tensor]) -> list[Tensor]:
+        return self._plan.compute_gradients(self.constraint_set.weights, saved)
+
+    @override
     def project_(self, counts: Tensor | None, skip: Tensor | None) -> Tensor:
         if self.constraint_set.method == "nearest":
             return clip_(self.constraint_set, counts, skip)

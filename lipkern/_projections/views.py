@@ -30,7 +30,7 @@ class WeightViews:
         return [parameter.data_ptr() for parameter in self._parameters]
 
     def are_stale(self) -> bool:
-        return self._list_addresses() != self._addresses
+        return bool(self._addresses) and self._list_addresses() != self._addresses
 
     @torch.no_grad()
     def rebind(self) -> None:
