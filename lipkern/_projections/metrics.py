@@ -40,28 +40,26 @@ class Records(NamedTuple):
     factors: Tensor | None
     """What `norms` and `caps` are multiplied by to give the layers' values, if not all are 1."""
 
-    def read_columns(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Copies of the layers' norms, caps and hit rates."""
-        hit_rates = self.hit_counts / self.step_counts
-        if self.factors is None:
-            return self.norms.clone(), self.caps.clone(), hit_rates
-        return self.norms * self.factors, self.caps * self.factors, hit_rates
-
 
 class MetricsReader:
     def __init__(self, names: Sequence[str], records: Sequence[Records]) -> None:
         self._names, self._records = tuple(dict.fromkeys(names)), records
         positions = {name: i for i, name in enumerate(self._names)}
         self._targets = [positions[name] for each in records for name in each.names]
-        self._is_in_order = len(records) == 1 and self._targets == list(range(len(positions)))
+        is_in_order = len(records) == 1 and self._targets == list(range(len(positions)))
+        self._is_final = is_in_order and records[0].factors is None
 
     def read(self) -> Metrics:
-        if self._is_in_order:
-            return Metrics(self._names, *self._records[0].read_columns())
+        if self._is_final:
+            _, norms, caps, hit_counts, step_counts, _ = self._records[0]
+            return Metrics(self._names, norms.clone(), caps.clone(), hit_counts / step_counts)
         if not self._records:
             return Metrics((), *torch.empty(3, 0))
         like = self._records[0].norms
-        parts = [torch.stack(records.read_columns()) for records in self._records]
+        parts = []
+        for _, norms, caps, hit_counts, step_counts, factors in self._records:
+            factor = 1 if factors is None else factors
+            parts.append(torch.stack([norms * factor, caps * factor, hit_counts / step_counts]))
         table = torch.cat([part.to(like) for part in parts], dim=1)
         index = upload_indices(self._targets, like.device).expand(3, -1)
         merged = like.new_zeros(3, len(self._names)).scatter_reduce_(1, index, table, "amax")

@@ -154,11 +154,11 @@ class ProjectionPlan:
         self, owner: Hashable, skip: Tensor | None, options: TrackingOptions, first: int = 0
     ) -> None:
         """Projects the owner's batches from the index `first` on."""
-        batches = self.list_batches(owner)[first:]
-        skips = {} if skip is None else {x: skip.to(x) for x in {each.device for each in batches}}
+        batches = self._by_owner.get(owner, ())[first:]
+        skips = None if skip is None else {x: skip.to(x) for x in {each.device for each in batches}}
         for batch in batches:
             try:
-                batch.project_(skips.get(batch.device), options)
+                batch.project_(skips[batch.device] if skips else None, options)
             except LayerError as error:
                 error.relabel(batch.names)
                 raise
