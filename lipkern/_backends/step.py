@@ -54,12 +54,18 @@ def run_step(
     increment_versions(params + steps + states)
     if not unsupported:
         return
-    own = [config for config, size in zip(configs, group_sizes, strict=True) for _ in range(size)]
-    counts = (len(config.list_state_names(p)) for config, p in zip(own, params, strict=True))
+    job_configs = [
+        config for config, size in zip(configs, group_sizes, strict=True) for _ in range(size)
+    ]
+    counts = (
+        len(config.list_state_names(p)) for config, p in zip(job_configs, params, strict=True)
+    )
     starts = [0, *itertools.accumulate(counts)]
     for i in unsupported:
         buffers = states[starts[i] : starts[i + 1]]
-        job = StepJob(own[i], params[i], grads[i], steps[i], buffers, indices[i], offsets[i])
+        job = StepJob(
+            job_configs[i], params[i], grads[i], steps[i], buffers, indices[i], offsets[i]
+        )
         run_job(job, grad_scale, found_inf)
 
 

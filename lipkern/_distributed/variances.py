@@ -21,13 +21,13 @@ class VarianceCheck:
         self._checked: Any = None
 
     def require_same(self, variances: Mapping[str, Tensor], ranks: Ranks) -> None:
-        own = [(name, len(variance)) for name, variance in variances.items()]
-        if not own or self._checked == (own, ranks):
+        local_sizes = [(name, len(variance)) for name, variance in variances.items()]
+        if not local_sizes or self._checked == (local_sizes, ranks):
             return
         device = next(iter(variances.values())).device
-        if any(other != own for other in ranks.gather_objects(own, device)):
+        if any(other != local_sizes for other in ranks.gather_objects(local_sizes, device)):
             raise ValueError(
                 "the ranks cap different batch norms, so they cannot share running variances. Set "
                 "process_group to the ranks that hold replicas or shards of this model"
             )
-        self._checked = own, ranks
+        self._checked = local_sizes, ranks

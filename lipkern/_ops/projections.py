@@ -71,11 +71,12 @@ def _get_spectral_plan(weights: list[Tensor], *geometry: Any) -> spectral.Spectr
 def _track_spectral_norms_(weights: list[Tensor], *arguments: Any) -> Tensor:
     *geometry, vectors, caps, iterations, tolerance, step_count, skip = arguments
     require_writable(vectors, "vector")
+    plan = _get_spectral_plan(weights, *geometry)
     if len(caps) != len(weights) or not all(cap > 0 for cap in caps):
         raise ValueError(f"caps must have {len(weights)} positive entries, got {caps}")
     options = TrackingOptions(iterations, tolerance)
     config = create_tracking_config(options, 0, caps, step_count, skip)
-    norms = _get_spectral_plan(weights, *geometry).advance(weights, vectors, [], config).norms
+    norms = plan.advance(weights, vectors, [], config).norms
     increment_versions(vectors)
     return norms
 

@@ -49,11 +49,10 @@ class Chains:
                 state, is_sharded = states[param], is_dtensor(param)
                 if is_sharded:
                     state = {name: get_local(value) for name, value in state.items()}
-                momentum, preconditioner = (
-                    state.get("momentum_buffer"),
-                    get_preconditioner(param, state),
+                momentum = state.get("momentum_buffer")
+                chain = Chain(
+                    param, self._starts[param], momentum, get_preconditioner(param, state)
                 )
-                chain = Chain(param, self._starts[param], momentum, preconditioner)
                 if param.itemsize > 2 and not is_sharded and is_dense(param):
                     chains[param] = chain
                 else:  # These are copied one at a time, which bounds the memory.

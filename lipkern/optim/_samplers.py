@@ -59,9 +59,8 @@ class SamplerConfig(RuleConfig):
     ) -> Tensor:
         if self.localization:
             grad = grad + self.localization * (theta - state["anchor"])
-        return theta + self.compute_update(
-            grad, state, step, xi * math.sqrt(float(self.noise_level))
-        )
+        noise = xi * math.sqrt(float(self.noise_level))
+        return theta + self.compute_update(grad, state, step, noise)
 
 
 def _compute_initial_weight(step: Any, alpha: float, warmup_steps: float) -> Tensor:
@@ -87,12 +86,8 @@ class SGLDConfig(SamplerConfig):
     def compute_preconditioner(self, state: Mapping[str, Tensor], step: Any) -> Tensor | None:
         if not self.preconditioned:
             return None
-        return (
-            (state["square_avg"] + _compute_initial_weight(step, self.alpha, self.warmup_steps))
-            .sqrt_()
-            .add_(self.eps)
-            .reciprocal_()
-        )
+        initial_weight = _compute_initial_weight(step, self.alpha, self.warmup_steps)
+        return (state["square_avg"] + initial_weight).sqrt_().add_(self.eps).reciprocal_()
 
     @override
     def compute_update(
@@ -256,7 +251,7 @@ class SGLD(Sampler):
             return
         previous = self._last_averages + averages[len(self._last_averages) :]
         for group, options in zip(self.param_groups, previous, strict=False):
-            self._check_group(group)
+            SGLDConfig.from_group(group)  # This validates the options, and reads no GPU tensor.
             self._adapt_averages(group, *options[1:])
         self._last_averages = list(map(_get_average_options, self.param_groups))
         self._last_entry_count = entry_count

@@ -96,8 +96,8 @@ def test_sghmc_has_the_exact_variance_at_a_large_step():
 def test_small_noise_in_16_bits_at_a_zero_gradient(device, name, dtype):
     """Stochastic rounding would add twelve times this noise to a bfloat16 weight near 1."""
     variances = []
-    for own_dtype in (dtype, torch.float64):
-        param = nn.Parameter(torch.ones(4000, device=device, dtype=own_dtype))
+    for param_dtype in (dtype, torch.float64):
+        param = nn.Parameter(torch.ones(4000, device=device, dtype=param_dtype))
         param.grad = torch.zeros_like(param)
         sampler = make_sampler(name, [param], lr=1e-4, temperature=1e-4, localization=0)
         for _ in range(20):
