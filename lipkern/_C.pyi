@@ -73,6 +73,7 @@ class LineCall:
         starts: Sequence[Tensor | None],
         momenta: Sequence[Tensor | None],
         preconditioners: Sequence[Tensor | None],
+        noise_variances: Sequence[float | Tensor],
     ) -> bool: ...
 
 class LinePlan:

@@ -17,6 +17,7 @@ struct ReflectedLayer {
   void* start;                 // The weight before the update. The kernel may overwrite it.
   void* momentum;              // Optional.
   const void* preconditioner;  // Optional. The noise's variance is proportional to it.
+  Scalar noise_variance;       // The variance of an element's step at a preconditioner of 1.
 };
 
 // The addresses of one line's elements, which are `entry_count` runs of `row_count` elements.
@@ -98,20 +99,26 @@ LK_INLINE double measure_line(const Line& line, bool squares) {
 // For a line whose `weight` is outside the ball. If its `start` is outside too, it is left to the
 // projection.
 template <class S, class Line>
-LK_INLINE void reflect_line(Line& line, double cap, bool squares) {
+LK_INLINE void reflect_line(Line& line, const LineLayout& layout, bool squares,
+                            double noise_variance) {
   using V = typename Line::Value;
   enum { kNorm, kSlope, kCurvature, kNormalLength, kNormalMomentum, kCount };
-  const double limit = squares ? cap * cap : cap;
+  const double cap = layout.cap, limit = squares ? cap * cap : cap;
 
   // From here on, `weight` is the remaining displacement, and the path is start + time * weight.
   line.update([](LineElement<V>& x) { x.weight -= x.start; });
+  const auto step = line.template sum<2>([](const LineElement<V>& x) {
+    return LineSums<V, 2>{x.weight != 0 ? x.weight * x.weight / x.preconditioner : V{},
+                          ((x.start == 0) & (x.weight != 0)) ? V{} + 1 : V{}};
+  });
+  // A step that noise cannot explain is mostly gradient. The density then lies within less than a
+  // step of the cap, so the projection is nearer to it than a reflection is.
+  if (step.at[0] > noise_variance * double(2 * layout.row_count * layout.entry_count + 40)) {
+    return line.update([](LineElement<V>& x) { x.weight += x.start, x.momentum = V{}; });
+  }
   // Weights of exactly 0, which a projection leaves, are an edge of the l1 ball. A path needs
   // thousands of reflections to leave one, and a chain in equilibrium is never there.
-  const auto count_zeros = [](const LineElement<V>& x) {
-    return LineSums<V, 1>{((x.start == 0) & (x.weight != 0)) ? V{} + 1 : V{}};
-  };
-  int remaining_count =
-      !squares && line.template sum<1>(count_zeros).at[0] > 1 ? 0 : kMaxReflections;
+  int remaining_count = !squares && step.at[1] > 1 ? 0 : kMaxReflections;
   for (; remaining_count > 0; --remaining_count) {
     // The norm is convex along the path, so Newton's method descends from the path's end to the
     // time at which it leaves the ball. With the curvature, one step is exact for squares.

@@ -107,7 +107,7 @@ void reflect_line_range(const ReflectedLayer& task, int64_t begin, int64_t end) 
     line.load(layout, line.kStart, task.start);
     line.load(layout, line.kMomentum, task.momentum);
     line.load(layout, line.kPreconditioner, task.preconditioner);
-    reflect_line<S>(line, layout.cap, layer.squares);
+    reflect_line<S>(line, layout, layer.squares, task.noise_variance.get());
     line.store(layout, line.kWeight, layer.weight);
     line.store(layout, line.kMomentum, task.momentum);
   }

@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kThreads)
   const double cap = table.caps ? table.caps[layer.slot] : layer.cap;
   WarpLine<S> line{table.layers[owner], LineLayout(layer, index, cap)};
   if (line.layout.is_exceeded_by(measure_line(line, layer.squares))) {
-    reflect_line<S>(line, line.layout.cap, layer.squares);
+    reflect_line<S>(line, line.layout, layer.squares, line.task.noise_variance.get());
   }
 }
 

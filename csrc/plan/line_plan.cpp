@@ -187,7 +187,7 @@ bool LineCall::launch() const {
 }
 
 bool LineCall::reflect(const py::list& weights, const py::list& starts, const py::list& momenta,
-                       const py::list& preconditioners) const {
+                       const py::list& preconditioners, const py::list& noise_variances) const {
   if (!unsupported.empty()) return false;
   std::vector<ReflectedLayer> tasks;
   for (size_t i = 0; i < layers.size(); ++i) {
@@ -202,8 +202,10 @@ bool LineCall::reflect(const py::list& weights, const py::list& starts, const py
       if (!state.has_layout_of(weight)) state.fail("must have the strides of the weight");
       return state.data;
     };
-    tasks.push_back(
-        {layers[i], get_data(starts[i]), get_data(momenta[i]), get_data(preconditioners[i])});
+    const ScalarView variance(noise_variances[i], {"the noise's variance"});
+    if (!variance.is_readable_on(device)) weight.fail("is not on the device of lr and temperature");
+    tasks.push_back({layers[i], get_data(starts[i]), get_data(momenta[i]),
+                     get_data(preconditioners[i]), variance.scalar});
   }
   run_on_device(device, [&](const Context& context) {
     get_kernels(device)->reflect(context, tasks, projection.caps);

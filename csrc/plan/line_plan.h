@@ -23,10 +23,10 @@ struct LineCall {
 
   // Runs the kernels unless a layer is unsupported, and returns whether it did.
   bool launch() const;
-  // As `launch`, for a sampler's reflection. Each list has one entry for each layer, which is None
-  // or a tensor like the layer's weight.
+  // As `launch`, for a sampler's reflection. Each list has one entry for each layer: None or a
+  // tensor like its weight, or in `noise_variances` a scalar.
   bool reflect(const py::list& weights, const py::list& starts, const py::list& momenta,
-               const py::list& preconditioners) const;
+               const py::list& preconditioners, const py::list& noise_variances) const;
 };
 
 class LinePlan {

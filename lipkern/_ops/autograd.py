@@ -48,7 +48,8 @@ class _AttachGradients(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights, others = list(ctx.saved_tensors[: len(grad)]), list(ctx.saved_tensors[len(grad) :])
+        saved = list(ctx.saved_tensors)  # Activation checkpointing allows only one read.
+        weights, others = saved[: len(grad)], saved[len(grad) :]
         return (
             None,
             None,

@@ -277,8 +277,11 @@ def measure_differentiably(projection: Projection) -> Tensor:
     if not (is_strategy and needs_gradient(constraint_set.weights)):
         return projection.measure()
 
+    # Only autograd keeps the weights, so that it can release them.
+    strategy_type, template = type(projection), constraint_set._replace(weights=[])
+
     def compute_gradients(weights: list[Tensor], saved: list[Tensor]) -> list[Tensor]:
-        return type(projection)(constraint_set._replace(weights=weights)).compute_gradients(saved)
+        return strategy_type(template._replace(weights=weights)).compute_gradients(saved)
 
     with torch.no_grad():
         norms, saved = projection.measure_for_gradient()

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,6 +26,11 @@ class Chain(NamedTuple):
     """The parameter before the update. A reflection may overwrite it."""
     momentum: Tensor | None
     preconditioner: Tensor | None
+    noise_variance: float | Tensor
+    """The variance of an element's step without a gradient, at a preconditioner of 1."""
+
+    def list_tensors(self) -> list[Tensor | None]:
+        return [self.position, self.start, self.momentum, self.preconditioner]
 
 
 def require_reflection(states: Iterable[LayerState], p: Norm) -> None:
@@ -99,16 +104,25 @@ def _reflect_batch_(batch: PlannedBatch, chains: Mapping[int, Chain]) -> None:
         spec, variance = batch.states[i].spec, subset.variances[j]
         if batch.states[i].needs_gathering():
             variance = spec.get_layer(batch.states[i].module, chain.position).variance
-        views.append([None if x is None else spec.view_weight(x) for x in chain])
+        views.append([None if x is None else spec.view_weight(x) for x in chain.list_tensors()])
         subset.weights[j] = spec.view_weight(chain.position)
         subset.variances[j] = None if variance is None else variance.to(chain.position.device)
     projection = LineProjection(subset)
     call = _C.describe_lines(projection.get_line_arguments(allocate_norms(subset.weights), None))
-    if call.reflect(*map(list, zip(*views, strict=True))):
+    noise_variances = [chain.noise_variance for chain in chains.values()]
+    tensors: Any = map(list, zip(*views, strict=True))
+    if call.reflect(*tensors, noise_variances):  # type: ignore[call-arg]
         return
     for j, (_, start, momentum, preconditioner) in enumerate(views):
         assert start is not None
         layer, patterns = subset.get_layer(j), projection.patterns[j]
         reference.reflect_(
-            layer, subset.p, patterns, subset.caps[j], start, momentum, preconditioner
+            layer,
+            subset.p,
+            patterns,
+            subset.caps[j],
+            start,
+            momentum,
+            preconditioner,
+            noise_variances[j],
         )

@@ -17,18 +17,23 @@ class Chains:
 
     def __init__(self) -> None:
         self._starts: dict[Tensor, Tensor] = {}
-        self._layouts: list[Any] = []
+        """It has the parameters of the current step."""
+        self._buffers: dict[Tensor, tuple[object, Tensor]] = {}
+        """It keeps each copy with its parameter's layout, since a CUDA graph may still write it."""
+
+    def _get_buffer(self, param: Tensor, part: Tensor) -> Tensor:
+        layout = part.shape, part.stride(), part.dtype, part.device
+        if (entry := self._buffers.get(param)) is None or entry[0] != layout:
+            refuse_capture(part.device, "allocate a capped sampler's copy of its parameters")
+            with torch.inference_mode(False):
+                entry = layout, torch.empty_like(part, dtype=get_compute_dtype(part))
+            self._buffers[param] = entry
+        return entry[1]
 
     @torch.no_grad()
     def save_starts(self, params: list[Tensor], states: Mapping[Tensor, Any]) -> None:
-        layouts = [(id(x), x.shape, x.stride(), x.dtype, x.device) for x in params]
         parts = list(map(get_local, params))
-        if layouts != self._layouts:
-            for device in {param.device for param in params}:
-                refuse_capture(device, "allocate a capped sampler's copy of its parameters")
-            with torch.inference_mode(False):
-                starts = [torch.empty_like(x, dtype=get_compute_dtype(x)) for x in parts]
-            self._starts, self._layouts = dict(zip(params, starts, strict=True)), layouts
+        self._starts = dict(zip(params, map(self._get_buffer, params, parts), strict=True))
         if params:
             copy_tensors_(list(self._starts.values()), parts)
         for param, start in self._starts.items():
@@ -40,7 +45,7 @@ class Chains:
         self,
         reflections: Sequence[Reflection],
         states: Mapping[Tensor, Any],
-        get_preconditioner: Callable[[Tensor, Any], Tensor | None],
+        describe_noise: Callable[[Tensor, Any], tuple[Tensor | None, float | Tensor]],
     ) -> None:
         for reflection in reflections:
             reflection.record_norms()
@@ -50,9 +55,7 @@ class Chains:
                 if is_sharded:
                     state = {name: get_local(value) for name, value in state.items()}
                 momentum = state.get("momentum_buffer")
-                chain = Chain(
-                    param, self._starts[param], momentum, get_preconditioner(param, state)
-                )
+                chain = Chain(param, self._starts[param], momentum, *describe_noise(param, state))
                 if param.itemsize > 2 and not is_sharded and is_dense(param):
                     chains[param] = chain
                 else:  # These are copied one at a time, which bounds the memory.
@@ -67,9 +70,9 @@ def _reflect_copy_(reflection: Reflection, chain: Chain, residual: Tensor | None
     position = shard.local if residual is None else shard.local + residual
     wholes: Any = [
         None if part is None else gather_rows([shard._replace(local=part)])[0].contiguous()
-        for part in (position, *chain[1:])
+        for part in (position, *chain.list_tensors()[1:])
     ]
-    reflection.reflect_({chain.position: (whole := Chain(*wholes))})
+    reflection.reflect_({chain.position: (whole := Chain._make([*wholes, chain.noise_variance]))})
     shard.local.copy_(rows := shard.select_rows(whole.position))
     if residual is not None:
         torch.sub(rows, shard.local, out=residual)

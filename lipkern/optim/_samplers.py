@@ -35,6 +35,8 @@ class SamplerConfig(RuleConfig):
 
     noise_option = "temperature"
     residual_name = "residual"
+    variance_factor: ClassVar[float]
+    """This times `lr` and the temperature bounds the variance of a step without a gradient."""
 
     noise_eps: float = 0.0
     """A sampler does not use this option."""
@@ -42,6 +44,12 @@ class SamplerConfig(RuleConfig):
 
     def _list_anchor(self) -> list[str]:
         return ["anchor"] * bool(self.localization)
+
+    def compute_noise_variance(self, device: torch.device) -> float | Tensor:
+        lr, temperature = (
+            x.to(device) if isinstance(x, Tensor) else x for x in (self.lr, self.noise_level)
+        )
+        return self.variance_factor * lr * temperature
 
     def compute_preconditioner(self, state: Mapping[str, Tensor], step: Any) -> Tensor | None:
         """P, to which the noise's variance is proportional, or None if it is 1."""
@@ -65,12 +73,14 @@ class SamplerConfig(RuleConfig):
 
 def _compute_initial_weight(step: Any, alpha: float, warmup_steps: float) -> Tensor:
     """What remains of v's initial value of 1. The state's `square_avg` is the rest of v."""
-    return alpha ** torch.as_tensor(step, dtype=torch.float64).clamp(max=warmup_steps).floor()
+    count = torch.as_tensor(step, dtype=torch.float64, device=getattr(step, "device", "cpu"))
+    return alpha ** count.clamp(max=warmup_steps).floor()
 
 
 @dataclasses.dataclass(kw_only=True)
 class SGLDConfig(SamplerConfig):
     rule = "sgld"
+    variance_factor = 2
 
     alpha: float = number(BELOW_ONE)
     eps: float = number(POSITIVE)
@@ -104,6 +114,7 @@ class SGLDConfig(SamplerConfig):
 @dataclasses.dataclass(kw_only=True)
 class SGHMCConfig(SamplerConfig):
     rule = "sghmc"
+    variance_factor = 1
 
     momentum: float = number(BELOW_ONE)
 
@@ -160,10 +171,12 @@ class Sampler(LangevinOptimizer):
         }
         self._chains.save_starts(list(configs), self.state)
 
-        def get_preconditioner(param: Tensor, state: Any) -> Tensor | None:
-            return configs[param].compute_preconditioner(state, state["step"])
+        def describe_noise(param: Tensor, state: Any) -> tuple[Tensor | None, float | Tensor]:
+            config = configs[param]
+            variance = config.compute_noise_variance(param.device)
+            return config.compute_preconditioner(state, state["step"]), variance
 
-        return lambda: self._chains.reflect_(reflections, self.state, get_preconditioner)
+        return lambda: self._chains.reflect_(reflections, self.state, describe_noise)
 
     @override
     def _merge_group(self, current: Group, saved: Group) -> Group:

@@ -1,6 +1,8 @@
 """Gradients of the absolute-sum norms, and what autograd learns of writes in place."""
 
 import copy
+import math
+import weakref
 
 import pytest
 import torch
@@ -22,7 +24,9 @@ from support import (
     set_gradients,
 )
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+import lipkern
 from lipkern import Constraint, operator_norm, operator_norms, project_
 
 
@@ -194,3 +198,15 @@ def test_the_unit_norm_under_torch_func_and_its_second_derivative():
     (first,) = torch.autograd.grad(operator_norm(weight, (2, INF)), weight, create_graph=True)
     with pytest.raises(NotImplementedError, match="only once"):
         first.sum().backward()
+
+
+@pytest.mark.parametrize("p", [1, 2, (2, math.inf)], ids=str)
+def test_a_norm_can_be_checkpointed_and_releases_a_computed_weight(p):
+    weight = torch.arange(6.0).view(2, 3).requires_grad_()
+    norm = checkpoint(lambda: lipkern.operator_norm(weight * 2, p), use_reentrant=False)
+    (actual,) = torch.autograd.grad(norm, weight)
+    norm = lipkern.operator_norm(computed := weight * 2, p)
+    reference = weakref.ref(computed)
+    del computed
+    torch.testing.assert_close(actual, torch.autograd.grad(norm, weight)[0])
+    assert reference() is None

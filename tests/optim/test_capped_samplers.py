@@ -209,6 +209,20 @@ def test_a_temperature_of_0_reaches_the_constrained_minimum(name):
     assert layer.weight[0].tolist() == pytest.approx([1, 0, 0], abs=1e-3)
 
 
+@pytest.mark.parametrize("sampler_type", [SGLD, SGHMC])
+@pytest.mark.parametrize("p", [INF, TWO_TO_INF], ids=str)
+def test_a_cold_chain_stays_at_the_constrained_minimum(device, sampler_type, p):
+    layer, target = nn.Linear(128, 2, bias=False, device=device), randn(2, 128, device=device)
+    project_(expected := target.clone(), 1.0, p)
+    layer.weight.data.copy_(expected)
+    sampler = sampler_type(layer.parameters(), 1e-3, temperature=1e-8, seed=0)
+    Constraint(layer, 1.0, p).attach(sampler)
+    for _ in range(60):
+        layer.weight.grad = layer.weight.detach() - target
+        sampler.step()
+    torch.testing.assert_close(layer.weight.detach(), expected, rtol=0, atol=3e-4)
+
+
 @best_backends
 @every_sampler
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

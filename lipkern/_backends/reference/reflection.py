@@ -36,6 +36,7 @@ def reflect_(
     start: Tensor,
     momentum: Tensor | None,
     preconditioner: Tensor | None,
+    noise_variance: float | Tensor,
 ) -> None:
     if not (weight := layer.weight).numel():
         return
@@ -56,6 +57,9 @@ def reflect_(
     metric = 1 if preconditioner is None else gather_lines(preconditioner)
     sums = _dot(get_normal(end), end)
     is_outside = (sums > limit) & sums.isfinite()
+    squared_steps = (step**2 / metric).where(step != 0, 0).sum(1, keepdim=True)
+    is_projected = is_outside & (squared_steps > float(noise_variance) * (2 * step.shape[1] + 40))
+    is_outside, velocity = is_outside & ~is_projected, velocity.where(~is_projected, 0)
     is_on_edge = is_outside & (_dot(point == 0, step != 0) > 1) & (not squares)
     is_active = is_outside & ~is_on_edge
     for _ in range(_MAX_REFLECTIONS):

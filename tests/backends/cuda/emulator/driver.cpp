@@ -150,8 +150,12 @@ void run_reflection(Dtype dtype) {
     layer.squares = dtype == Dtype::float64 && shape.sum != Sum::diagonal;
     if (shape.taps > 1) layer.pattern_table = phases;
     const auto create = [&] { return create_ones(dtype, layer.size()); };
-    tasks.push_back(
-        {layer, memset(create(), 0, layer.size() * get_element_size(dtype)), create(), create()});
+    tasks.push_back({layer,
+                     memset(create(), 0, layer.size() * get_element_size(dtype)),
+                     create(),
+                     create(),
+                     {}});
+    tasks.back().noise_variance.value = 1;
     if (layer.squares) tasks.back().layer.cap = 4;
   }
   cuda::kernels.reflect(context, tasks, nullptr);
