@@ -5,12 +5,19 @@ from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
-from .._core.geometry import Layer
+from .._core.geometry import Layer, is_spectral
 from .._distributed.fsdp import refuse_fsdp1
 from .._distributed.gathering import GatheredProjection
 from .._distributed.lines import ShardedLineProjection
 from .._ops.projections import dispatch_if_needed, measure_differentiably
-from .._projections.base import Batch, ConstraintSet, Projection, merge_norms, run_batches
+from .._projections.base import (
+    Batch,
+    ConstraintSet,
+    Projection,
+    merge_norms,
+    run_batches,
+    select_items,
+)
 from .._projections.batches import apply_repeat_factors, create_batches, list_repeat_factors
 from .._projections.layer_state import LayerState
 from .._projections.lines import LineProjection
@@ -23,7 +30,7 @@ def _adapt_strategy(strategy: Projection) -> Projection:
         if has_dtensor(weights) and isinstance(strategy, LineProjection):
             return ShardedLineProjection(strategy.constraint_set)
         if has_dtensor(weights):
-            return GatheredProjection(strategy)
+            return GatheredProjection(strategy, {})
     return dispatch_if_needed(strategy)
 
 
@@ -43,14 +50,21 @@ def create_state_batches(
     states: Sequence[LayerState], constraint_set: ConstraintSet, keys: Sequence[Hashable] = ()
 ) -> list[Batch]:
     """As `create_batches`, for a constraint set that has the layers of `list_layers(states)`."""
-    keys = [(state.needs_gathering(), keys and keys[i]) for i, state in enumerate(states)]
+    # Lines of shards need no gathering, so those of views have their own batch.
+    p = constraint_set.p
+    keys = [
+        (x.needs_gathering() and not is_spectral(x.spec.geometry, p), keys and keys[i])
+        for i, x in enumerate(states)
+    ]
     batches = []
     for indices, strategy in create_batches(constraint_set, keys):
-        if states[indices[0]].needs_gathering():
-            views = [functools.partial(states[i].spec.get_layer, states[i].module) for i in indices]
-            batches.append(Batch(indices, GatheredProjection(strategy, views)))
-        else:
-            batches.append(Batch(indices, _adapt_strategy(strategy)))
+        views = {
+            j: functools.partial(state.spec.get_layer, state.module)
+            for j, state in enumerate(select_items(states, indices))
+            if state.needs_gathering()
+        }
+        adapted = GatheredProjection(strategy, views) if views else _adapt_strategy(strategy)
+        batches.append(Batch(indices, adapted))
     return batches
 
 

@@ -1,13 +1,15 @@
 """Process groups, and collectives that batch many tensors at once."""
 
+import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._utils.compat import get_device_types, is_distributed
+from .._utils.compat import copy_tensors_, get_device_types, is_distributed
 
 type Groups = tuple[Any, ...]
 """Process groups. A collective runs over each in turn."""
@@ -60,6 +62,51 @@ def broadcast_tensors(tensors: Sequence[Tensor], groups: Sequence[Groups]) -> li
     )
 
 
+def share_tensors_(tensors: Sequence[Tensor], is_source: Sequence[bool], groups: Groups) -> None:
+    """Overwrites each tensor with its sum over the ranks where its entry in `is_source` is set.
+
+    Each element must be zero on all but one of those. The values are converted to the first
+    tensor's dtype, and their bits are added as integers, so the sum is exact.
+    """
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = tensors[0].new_zeros(sum(sizes))
+    parts = [x.view(tensor.shape) for x, tensor in zip(flat.split(sizes), tensors, strict=True)]
+    if any(is_source):
+        copy_tensors_(list(compress(parts, is_source)), list(compress(tensors, is_source)))
+    bits = flat.view(torch.int32)
+    bits.copy_(sum_tensors([bits], [groups])[0])
+    copy_tensors_(list(tensors), parts)
+
+
+def exchange_tensors(
+    outgoing: Sequence[Sequence[Tensor]],
+    shapes: Sequence[Sequence[tuple[int, ...]]],
+    group: Any,
+    order: Sequence[int],
+    like: Tensor,
+) -> list[list[Tensor]]:
+    """One all-to-all of tensors with the dtype and device of `like`.
+
+    Rank `r` of `group` receives `outgoing[order[r]]`. It sends tensors of `shapes[order[r]]`, which
+    have the same index in the result.
+    """
+    flat = torch.cat([like.new_empty(0), *(x.reshape(-1) for j in order for x in outgoing[j])])
+    sizes = [list(map(math.prod, shapes[j])) for j in order]
+    sent, received_sizes = _move_to_backend(flat, group), list(map(sum, sizes))
+    received = sent.new_empty(sum(received_sizes))
+    sent_sizes = [sum(map(Tensor.numel, outgoing[j])) for j in order]
+    dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group)
+    parts = iter(received.to(like.device).split_with_sizes([n for each in sizes for n in each]))
+    incoming = {j: [next(parts).view(shape) for shape in shapes[j]] for j in order}
+    return [incoming[j] for j in range(len(order))]
+
+
+def _move_to_backend(tensor: Tensor, group: Any) -> Tensor:
+    """FSDP can offload weights to the CPU, which NCCL does not support."""
+    device_types = get_device_types(group)
+    return tensor if tensor.device.type in device_types else tensor.to(device_types[0])
+
+
 def _run_collective(
     tensors: Sequence[Tensor], groups: Sequence[Groups], collective: Callable[[Tensor, Any], Any]
 ) -> list[Tensor]:
@@ -72,9 +119,7 @@ def _run_collective(
     for group in dict.fromkeys(group for tensor_groups in groups for group in tensor_groups):
         indices = [i for i, tensor_groups in enumerate(groups) if group in tensor_groups]
         flat = torch.cat([results[i].reshape(-1) for i in indices])
-        device_types = get_device_types(group)
-        # FSDP can offload weights to the CPU, which NCCL does not support.
-        buffer = flat if flat.device.type in device_types else flat.to(device_types[0])
+        buffer = _move_to_backend(flat, group)
         collective(buffer.detach(), group)
         parts = buffer.to(flat.device).split([results[i].numel() for i in indices])
         for i, part in zip(indices, parts, strict=True):

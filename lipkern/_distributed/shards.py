@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -51,6 +52,20 @@ class Shard(NamedTuple):
         return slice(first, first + len(blocks)), blocks
 
 
+class ShardAxis(NamedTuple):
+    """An axis of a device mesh along which rows are divided."""
+
+    group: Any
+    position: int
+    """This rank's coordinate."""
+    positions: tuple[int, ...]
+    """The coordinate of each rank of `group`, which may order them differently from the mesh."""
+
+    @property
+    def size(self) -> int:
+        return len(self.positions)
+
+
 class _ToLocal(torch.autograd.Function):
     """`to_local`, whose own backward infers the whole gradient's strides from the part's.
 
@@ -80,6 +95,13 @@ def get_local(tensor: Any) -> Tensor:
     return local if local.numel() else local.reshape(0, *tensor.shape[1:])
 
 
+def split_rows(row_count: int, part_count: int, part: int) -> tuple[int, int]:
+    """Returns the first row of one part and its number of rows, as `torch.chunk` divides."""
+    chunk = -(-row_count // part_count)
+    start = min(part * chunk, row_count)
+    return start, min(chunk, row_count - start)
+
+
 def get_shard(tensor: Any, name: str) -> Shard:
     """A plain tensor is its own only shard. `name` names the tensor in errors."""
     shape = tuple(tensor.shape)
@@ -105,10 +127,8 @@ def get_shard(tensor: Any, name: str) -> Shard:
             replica_groups.append(mesh.get_group(axis))
             continue
         shard_groups.append(mesh.get_group(axis))
-        chunk = -(-count // size)  # As torch.chunk divides.
-        row_offset = min(position * chunk, count)
-        start, count = start + row_offset, min(chunk, count - row_offset)
-        part, parts = part * size + position, parts * size
+        row_offset, count = split_rows(count, size, position)
+        start, part, parts = start + row_offset, part * size + position, parts * size
     local = get_local(tensor)
     if shape and tensor.numel() and local.shape != (count, *shape[1:]):
         raise ValueError(
@@ -120,6 +140,21 @@ def get_shard(tensor: Any, name: str) -> Shard:
 
 def list_shards(weights: Sequence[Tensor]) -> list[Shard]:
     return [get_shard(weight, f"the weight of layer {i}") for i, weight in enumerate(weights)]
+
+
+def list_shard_axes(tensor: Any) -> tuple[ShardAxis, ...]:
+    """Returns the axes that divide a tensor which `get_shard` accepts, outermost first."""
+    if not is_dtensor(tensor):
+        return ()
+    mesh, axes = tensor.device_mesh, []
+    coordinate = tuple(mesh.get_coordinate())
+    for axis, placement in enumerate(tensor.placements):
+        if mesh.size(axis) > 1 and not placement.is_replicate():
+            group = mesh.get_group(axis)
+            ranks = mesh.mesh[*coordinate[:axis], :, *coordinate[axis + 1 :]].tolist()
+            positions = tuple(map(ranks.index, dist.get_process_group_ranks(group)))
+            axes.append(ShardAxis(group, coordinate[axis], positions))
+    return tuple(axes)
 
 
 def gather_rows(shards: Sequence[Shard]) -> list[Tensor]:

@@ -51,7 +51,7 @@ from worlds import (
 )
 
 import lipkern
-from lipkern._distributed import gathering
+from lipkern._distributed import assignment
 from lipkern._utils import compat
 from lipkern.optim import LangevinAdam, LangevinSGD
 
@@ -410,8 +410,9 @@ def test_collectives_are_batched_over_layers(world, p):
     run_sharded_steps(optimizer, [0])
     with record_collectives() as names:
         optimizer.step()
-    sums = 2 if p == 2 else 1  # In l2: the weights, and the batch norms.
-    assert sorted(names) == ["allreduce_"] * sums + ["broadcast_"]
+    # In l2, the weights go to their owners and back, and the owners share their results.
+    spectral = ["allreduce_", "alltoall_base_", "alltoall_base_"] if p == 2 else []
+    assert sorted(names) == ["allreduce_", *spectral, "broadcast_"]
 
 
 @parametrize_world(TWO)
@@ -426,7 +427,7 @@ def test_l2_steps_on_shards_equal_those_of_one_process_in_any_batches(world, met
 
     whole, sharded = build(), fully_shard(build(), mesh=world.mesh)
     constraints = [lipkern.Constraint(m, 1.0, 2, method=method) for m in (whole, sharded)]
-    with mock.patch.object(gathering, "MAX_GATHERED_ELEMENTS", 2100), torch.no_grad():
+    with mock.patch.object(assignment, "MAX_GATHERED_ELEMENTS", 2100), torch.no_grad():
         for _ in range(3):
             for model, constraint in zip((whole, sharded), constraints, strict=True):
                 constraint.project()
