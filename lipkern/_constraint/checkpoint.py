@@ -65,6 +65,19 @@ def _migrate_layers(
     return added | {key: layer for key, layer in layers.items() if key not in selection.tied}
 
 
+def _merge_input_sizes(
+    layers: Mapping[str, Any], keyed: Mapping[str, LayerState]
+) -> dict[str, Any]:
+    """A convolution that had an example input, and now covers every size, keeps only its counts."""
+    merged = {}
+    for key, layer in layers.items():
+        name = key.partition("@")[0]
+        if key not in keyed and name in keyed and keyed[name].spec.geometry.is_conv:
+            key, layer = name, {**_get_entries(keyed[name]), "counts": layer.get("counts")}
+        merged[key] = layer
+    return merged
+
+
 def _check_options(saved: Mapping[str, Any], p: Norm, relative: bool) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"state_dict must be a mapping, got {type(saved).__name__}")
@@ -114,6 +127,7 @@ def load_states(
     keyed, layers = _key_states(states), saved["layers"]
     if saved["format"] == 1:
         layers = _migrate_layers(layers, keyed, selection)
+    layers = _merge_input_sizes(layers, keyed)
     # A further input size of a stored layer starts without tracking state.
     stored_names = {keyed[key].name for key in layers if key in keyed}
     missing = sorted(key for key, state in keyed.items() if state.name not in stored_names)

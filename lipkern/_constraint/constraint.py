@@ -51,8 +51,9 @@ class Constraint:
             "Regularisation of Neural Networks by Enforcing Lipschitz Continuity".
         relative: Each cap is `max_norm` times the layer's norm at the start of training, so
             weights may still be loaded. A layer whose norm is 0 is left alone.
-        example_input: For `p=2`, an input from which the convolutions' input sizes are found. A
-            tuple is passed as arguments and a mapping as keywords. It follows the model's device.
+        example_input: For `p=2`, an input at whose size the convolutions are capped. Without one,
+            a cap holds at every input size. A tuple is passed as arguments and a mapping as
+            keywords. It follows the model's device.
         iterations: For `p=2`, the applications of AᵀA before a layer is first tested or clipped,
             and between two clippings.
         tolerance: For `p=2`, the fraction by which a true norm may exceed its cap after a step,

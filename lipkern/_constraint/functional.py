@@ -68,7 +68,8 @@ def operator_norm(layer: LayerLike, p: Norm, *, input_size: InputSize = None) ->
 
     `layer` is a module with one linear map, or a bare weight. `p` is 1, 2,
     `math.inf` or `(2, math.inf)`.
-    `input_size` is a convolution's spatial input size, which l2 needs.
+    `input_size` is a convolution's spatial input size. Without it, the result is a bound that holds
+    at every size.
 
     >>> operator_norm(torch.tensor([[1.0, -2.0], [3.0, 4.0]]), 1)
     tensor(6.)

@@ -46,14 +46,14 @@ class InputSizes:
         reshard_modules(list_fsdp_modules(model))
 
     def list_geometries(self, capped: CappedMap) -> list[Geometry]:
+        """Without an example, the geometry has no input size, and so stands for all of them."""
+        if self._example is None:
+            return [capped.spec.geometry]
         geometries = self._geometries.get((capped.module, capped.spec.name), [])
         if not geometries and capped.spec.get_parameter(capped.module).requires_grad:
-            cause = (
-                "pass example_input" if self._example is None else "example_input does not reach it"
-            )
             raise ValueError(
-                f"the l2 norm of convolution {capped.name!r} depends on its input size: {cause}. "
-                "To leave it alone, map its name to None in max_norm"
+                f"example_input does not reach convolution {capped.name!r}, so its input size is "
+                "unknown. Omit example_input to cap every size, or map the name to None in max_norm"
             )
         return geometries
 

@@ -77,12 +77,7 @@ class Geometry(NamedTuple):
 
         A transposed convolution is that convolution's adjoint, so its input is the second size.
         """
-        if self.input_size is None:
-            raise ValueError(
-                "the l2 norm of a convolution depends on its input size: pass input_size, such as "
-                "(32, 32). For the reshaped-matrix norm that torch.nn.utils.spectral_norm uses, "
-                "pass weight.flatten(1) instead"
-            )
+        assert self.input_size is not None
         axes = self.get_axes(weight_shape)
         if self.kind == CONV_TRANSPOSE:
             narrow = self.input_size

@@ -1,6 +1,7 @@
 """The l2 back ends' form of a layer: for each group, a matrix product after a gather of pixels."""
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -11,18 +12,9 @@ from torch import Tensor
 
 from .._C import MAX_BLOCK_ROWS
 from .._utils.upload import Upload, acquire_uploads
-from .geometry import DIAGONAL, Axis, Geometry
-from .taps import combine_tables, get_source_pixels
-
-
-class WindowAxis(NamedTuple):
-    axis: Axis
-    inputs: int
-    outputs: int
-
-
-type Window = tuple[WindowAxis, ...]
-"""A convolution's spatial axes. It is empty if there is nothing to gather."""
+from .geometry import DIAGONAL, Geometry
+from .taps import Table, combine_tables, get_source_pixels
+from .windows import Window, WindowAxis, get_window
 
 
 class Operator(NamedTuple):
@@ -52,18 +44,10 @@ def get_operator(geometry: Geometry, shape: tuple[int, ...]) -> Operator:
         raise ValueError("a batch norm has the same norm for every p: use abs_norms")
     if len(shape) != 2 + len(geometry.stride) or shape[0] % geometry.groups or 0 in shape[2:]:
         raise ValueError(f"a weight of shape {tuple(shape)} does not fit {geometry}")
-    window: Window = ()
-    if geometry.is_conv:
-        window = tuple(map(_reduce_axis, geometry.get_axes(shape), *geometry.get_sizes(shape)))
-    taps = math.prod(shape[2:])
-    inputs, outputs = math.prod(n for _, n, _ in window), math.prod(n for _, _, n in window)
-    if max(inputs, taps * outputs) * max(shape[1], 1) >= 2**31 or taps * outputs >= 2**28:
-        raise ValueError(
-            f"a weight of shape {tuple(shape)} at input size {geometry.input_size} is too large "
-            "for l2: input channels × taps × output pixels must be below 2**31, and taps × output "
-            "pixels below 2**28"
-        )
-    if taps == inputs == outputs == 1 and not any(axis.before for axis, _, _ in window):
+    window, taps = get_window(geometry, shape), math.prod(shape[2:])
+    inputs, outputs = math.prod(x.inputs for x in window), math.prod(x.outputs for x in window)
+    _check_size(geometry, shape, inputs, taps * outputs)
+    if taps == inputs == outputs == 1 and not any(x.axis.before for x in window):
         window = ()
     groups, rows, channels = geometry.groups, shape[0] // geometry.groups, shape[1]
     is_matrix = all(
@@ -77,21 +61,39 @@ def get_operator(geometry: Geometry, shape: tuple[int, ...]) -> Operator:
     )  # fmt: skip
 
 
-def _reduce_axis(axis: Axis, inputs: int, outputs: int) -> WindowAxis:
-    """Windows that do not overlap repeat one matrix, so a 1×1 convolution reduces to one pixel."""
-    if axis.before == axis.after == 0 and axis.stride >= axis.extent:
-        return WindowAxis(axis._replace(stride=1, dilation=1), axis.taps, 1)
-    return WindowAxis(axis, inputs, outputs)
+def _check_size(geometry: Geometry, shape: tuple[int, ...], inputs: int, read_count: int) -> None:
+    """`read_count` is the number of entries in the gather table."""
+    is_too_large = max(inputs, read_count) * max(shape[1], 1) >= 2**31 or read_count >= 2**28
+    if geometry.is_conv and geometry.input_size is None and (is_too_large or read_count >= 2**25):
+        raise ValueError(
+            f"a weight of shape {tuple(shape)} with dilation {geometry.dilation} and "
+            f"{geometry.padding_mode} padding has too wide a kernel for an l2 norm that covers "
+            "every input size: pass example_input to Constraint, or the input size to a function"
+        )
+    if is_too_large:
+        raise ValueError(
+            f"a weight of shape {tuple(shape)} at input size {geometry.input_size} is too large "
+            "for l2: input channels × taps × output pixels must be below 2**31, and taps × output "
+            "pixels below 2**28"
+        )
+
+
+def _get_axis_pixels(window_axis: WindowAxis) -> Table:
+    axis, inputs, outputs, parts = window_axis
+    if not parts:
+        return get_source_pixels(axis, inputs, outputs)
+    starts = itertools.accumulate((part.inputs for part in parts[:-1]), initial=0)
+    return np.hstack([_get_axis_pixels(x) + start for x, start in zip(parts, starts, strict=True)])
 
 
 @functools.lru_cache(maxsize=64)
 def get_gather_table(window: Window) -> NDArray[np.int32]:
     """`[tap, output]`: the input pixel, or -1 for a zero."""
     table = np.zeros((1, 1), np.int64)
-    for axis, inputs, outputs in window:
-        pixels = get_source_pixels(axis, inputs, outputs)
+    for axis in window:
+        pixels = _get_axis_pixels(axis)
         inside = combine_tables(np.minimum, table, pixels) >= 0
-        table = np.where(inside, combine_tables(np.add, table * inputs, pixels), -1)
+        table = np.where(inside, combine_tables(np.add, table * axis.inputs, pixels), -1)
     return table.astype(np.int32)
 
 
@@ -105,7 +107,7 @@ def get_scatter_table(window: Window) -> NDArray[np.int32]:
     indices = np.argsort(pixels, kind="stable")[np.count_nonzero(pixels < 0) :]
     sorted_pixels = pixels[indices]
     slots = np.arange(len(indices)) - np.searchsorted(sorted_pixels, sorted_pixels)
-    inputs = math.prod(inputs for _, inputs, _ in window)
+    inputs = math.prod(axis.inputs for axis in window)
     table = np.full((slots.max(initial=0) + 1, inputs), -1, np.int32)
     table[slots, sorted_pixels] = indices
     return table

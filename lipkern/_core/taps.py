@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .geometry import TWO_TO_INF, Axis, Geometry, Norm
+from .windows import compute_size_factor
 
 type Table = NDArray[np.int64]
 
@@ -51,11 +52,13 @@ def get_tap_patterns(geometry: Geometry, weight_shape: Sequence[int]) -> Table |
 
 
 def compute_repeat_factor(geometry: Geometry, weight_shape: Sequence[int], p: Norm) -> float:
-    """The factor from the largest norm of a line of weights to a bound on the layer's norm.
+    """The factor from the norm that a back end measures to a bound on the layer's norm.
 
     Taps of one output that read the same pixel add their weights. If up to m do so, that raises
-    the line's l2 norm by up to sqrt(m). An absolute sum cannot grow, so only (2, inf) has a factor.
+    the line's l2 norm by up to sqrt(m), which (2, inf) must cover. An absolute sum cannot grow.
     """
+    if p == 2:
+        return compute_size_factor(geometry, weight_shape)
     if p != TWO_TO_INF or geometry.padding_mode == "zeros":
         return 1.0
     count = 1

@@ -1,12 +1,13 @@
 """Chooses each layer's strategy, and groups the layers that one call can project."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.geometry import TWO_TO_INF, is_spectral
+from .._core.geometry import is_spectral
 from .._core.taps import compute_repeat_factor
 from .base import Batch, ConstraintSet
 from .lines import LineProjection
@@ -31,7 +32,7 @@ def create_batches(constraint_set: ConstraintSet, keys: Sequence[Hashable] = ())
 
 def list_repeat_factors(constraint_set: ConstraintSet) -> list[float]:
     """A strategy takes each layer's cap divided by this, and its norm is multiplied by it."""
-    if constraint_set.p != TWO_TO_INF:
+    if constraint_set.p in (1, math.inf):
         return [1.0] * len(constraint_set.weights)
     pairs = zip(constraint_set.geometries, constraint_set.weights, strict=True)
     return [compute_repeat_factor(g, weight.shape, constraint_set.p) for g, weight in pairs]

@@ -164,7 +164,6 @@ def test_a_model_that_is_one_layer():
         ({"max_norm": {nn.ReLU: 1}}, TypeError, "ReLU cannot be capped"),
         ({"max_norm": {3: 1}}, TypeError, "classes or names"),
         ({"p": 3}, ValueError, "p must be"),
-        ({"p": 2}, ValueError, "pass example_input"),
         ({"iterations": 0}, ValueError, "iterations"),
         ({"model": [nn.Linear(2, 2)]}, TypeError, "must be an nn.Module"),
     ],

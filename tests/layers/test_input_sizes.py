@@ -99,10 +99,9 @@ def test_a_convolution_at_several_sizes_gets_the_largest_norm(l2_device, lengths
 
 def test_a_convolution_that_is_not_reached_is_named():
     model = Calls(lambda self, x: self.conv(x), spare=nn.Conv1d(1, 1, 1))
-    with pytest.raises(ValueError, match=r"'spare'.*does not reach it"):
+    with pytest.raises(ValueError, match="does not reach convolution 'spare'"):
         Constraint(model, 1.0, 2, example_input=make_signal(5))
-    with pytest.raises(ValueError, match=r"'conv'.*pass example_input"):
-        Constraint(model, 1.0, 2)
+    assert list(Constraint(model, 1.0, 2).norms()) == ["conv", "spare"]
     constraint = Constraint(model, {nn.Conv1d: 1.0, "spare": None}, 2, example_input=make_signal(5))
     assert list(constraint.norms()) == ["conv"]
 
