@@ -37,6 +37,11 @@ class Operator(NamedTuple):
     """The number of a matrix's top right singular vectors that are kept, with a spare one."""
     block_shape: tuple[int, int, int]
 
+    @property
+    def product_count(self) -> int:
+        """The multiply-adds of one application."""
+        return self.groups * self.rows * self.channels * self.taps * self.outputs
+
 
 @functools.lru_cache(maxsize=4096)
 def get_operator(geometry: Geometry, shape: tuple[int, ...]) -> Operator:

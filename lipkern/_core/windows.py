@@ -52,9 +52,9 @@ def _list_reference_axes(
 ) -> list[tuple[WindowAxis, float]]:
     """Each axis, with the share of the largest norm that it is proven to reach."""
     axes = geometry.get_axes(shape)
-    inexact_count = sum([_has_borders(axis) or _count_lags(axis) > 0 for axis in axes])
+    inexact_count = sum([has_borders(axis) or _count_lags(axis) > 0 for axis in axes])
     share = MIN_NORM_SHARE ** (1 / max(inexact_count, 1))
-    return [(_cover_sizes if _has_borders(x) else _cover_frequencies)(x, share) for x in axes]
+    return [(_cover_sizes if has_borders(x) else _cover_frequencies)(x, share) for x in axes]
 
 
 def _is_circulant(axis: Axis, size: int) -> bool:
@@ -63,7 +63,7 @@ def _is_circulant(axis: Axis, size: int) -> bool:
     return axis.mode == "circular" and is_regular
 
 
-def _has_borders(axis: Axis) -> bool:
+def has_borders(axis: Axis) -> bool:
     """Whether the padding can raise the norm above that of an infinite input."""
     if axis.mode == "zeros" or axis.before == axis.after == 0:
         return False

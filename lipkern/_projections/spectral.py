@@ -21,6 +21,7 @@ from .._utils.compat import increment_versions, is_capturing
 from .base import Projection, TrackingState
 from .clipping import clip_
 from .convergence import converge_norms
+from .first_projection import project_first_
 
 
 class SpectralProjection(Projection):
@@ -62,7 +63,7 @@ class SpectralProjection(Projection):
     ) -> Tensor:
         if all(state["warm"] for state in states) or is_capturing(counts.device):
             return self._step(counts, skip, states, options)
-        norms = self.project_(counts, skip)
+        norms = project_first_(self, counts, skip)
         for state in states if skip is None or not skip.item() else ():
             state["warm"] = True
         if get_spectral_backend(counts.device) == "triton":

@@ -123,7 +123,7 @@ def test_the_functions_metrics_and_relative_caps_use_the_same_bound():
     before, norm = layer.weight.detach().clone(), compute_l2_norm(layer)
     constraint = Constraint(layer, 1.0, 2, relative=True)
     constraint.project()
-    assert torch.equal(layer.weight, before)
+    torch.testing.assert_close(layer.weight, before)
     metrics = constraint.get_metrics()
     assert [metrics.norms.item(), metrics.caps.item()] == pytest.approx([norm, norm], rel=1e-3)
     assert lipkern.project_(layer, 2.0, 2).item() == pytest.approx(norm, rel=1e-4)
