@@ -20,6 +20,7 @@ from results import (
     GRAPH,
     LIPKERN,
     PLAIN,
+    PRINTING,
     ROOT,
     UNTRANSPOSED,
     Row,
@@ -103,7 +104,17 @@ def format_shares(row: Row) -> Cells:
     return {"Uncapped step, ms": format_number(step)} | shares | first_cell
 
 
+def format_start(row: Row) -> Cells:
+    """Gives each call's seconds, and its multiple of lipkern's later projection."""
+    cells = {"Later projection, s": f"{row.timings[LIPKERN].median / 1e6:.2f}"}
+    for name, title in ((FIRST_PROJECTION, "First projection"), (PRINTING, "`print`")):
+        seconds = row.timings[name].median / 1e6
+        cells[f"{title}, s"] = f"{seconds:.2f} ({get_ratio(row, name):.1f}×)"
+    return cells
+
+
 CELL_FORMATTERS = {
+    "start": format_start,
     "spectral_norm": format_added_time,
     "training": format_shares,
     "capped_sampler": format_variants,

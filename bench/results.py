@@ -16,7 +16,7 @@ EAGER, GRAPH = "eager", "graph"
 SYNCHRONIZES = "no CUDA graph, as it synchronises"
 
 LIPKERN, BARE_ADAM = "lipkern", "bare_adam"
-UNTRANSPOSED, FIRST_PROJECTION = "lipkern/linear", "lipkern/first"
+UNTRANSPOSED, FIRST_PROJECTION, PRINTING = "lipkern/linear", "lipkern/first", "lipkern/print"
 PLAIN = "plain"
 """This names a model without the feature, whose time is subtracted from the others'."""
 

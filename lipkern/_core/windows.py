@@ -6,6 +6,7 @@ others as part of its channels, so the axes' factors multiply.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ def _list_reference_axes(
     geometry: Geometry, shape: Sequence[int]
 ) -> list[tuple[WindowAxis, float]]:
     """Each axis, with the share of the largest norm that it is proven to reach."""
-    axes = geometry.get_axes(shape)
+    axes = geometry.get_axes([operator.index(size) for size in shape])
     inexact_count = sum([has_borders(axis) or _count_lags(axis) > 0 for axis in axes])
     share = MIN_NORM_SHARE ** (1 / max(inexact_count, 1))
     return [(_cover_sizes if has_borders(x) else _cover_frequencies)(x, share) for x in axes]
@@ -72,7 +73,8 @@ def has_borders(axis: Axis) -> bool:
 
 def _get_effective_stride(axis: Axis) -> int:
     """On an infinite input, the axis has the norm of an undilated one with this stride."""
-    return axis.stride // math.gcd(axis.stride, axis.dilation)
+    # This is stride / gcd(stride, dilation), but torch.compile cannot trace math.gcd.
+    return next(n for n in range(1, axis.stride + 1) if n * axis.dilation % axis.stride == 0)
 
 
 def _count_lags(axis: Axis) -> int:

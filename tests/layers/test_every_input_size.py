@@ -103,6 +103,29 @@ def test_a_cap_holds_at_every_size_and_is_nearly_reached_on_large_inputs(l2_devi
     assert max(list_true_norms(layer, sizes)) <= 1.02 * 1.5
 
 
+@pytest.mark.parametrize("mode", PADDING_MODES[1:])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_cap_holds_at_every_length_with_padding_that_repeats_pixels(l2_device, mode, groups):
+    layer = nn.Conv1d(2, 2, 3, 2, 2, groups=groups, padding_mode=mode)
+    constraint = Constraint(randomize_parameters(layer).to(l2_device), 0.5, 2)
+    for _ in range(2):
+        layer.weight.data *= 1.1
+        constraint.project()
+        assert 0.95 <= max(list_true_norms(layer, [(n,) for n in range(1, 30)])) / 0.5 <= 1.02
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_the_bound_is_the_same_under_torch_compile(mode, is_dynamic):
+    layer = randomize_parameters(nn.Conv1d(2, 3, 3, padding=1, padding_mode=mode))
+    torch.compiler.reset()
+    compute = torch.compile(
+        lipkern.operator_norm, fullgraph=True, dynamic=is_dynamic, backend="eager"
+    )
+    for source in (layer, layer.weight.detach()):
+        assert compute(source, 2).item() == pytest.approx(compute_l2_norm(source), rel=1e-5)
+
+
 def test_an_identity_kernel_loses_less_than_five_percent():
     layer = nn.Conv2d(4, 4, 3, padding=1)
     nn.init.dirac_(layer.weight).data.mul_(2)
@@ -116,6 +139,14 @@ def test_a_short_example_does_not_cover_a_longer_input_and_no_example_does():
         Constraint(set_weight(layer, 1), 1.0, 2, example_input=example).project()
         norms.append(compute_true_norm(layer, 2, (200,)))
     assert norms == pytest.approx([3, 1], rel=0.02)
+
+
+@pytest.mark.parametrize(("side", "documented"), [(2, 4), (4, 1.53), (8, 1.13), (16, 1.035)])
+def test_the_documented_worst_case_of_an_example(side, documented):
+    corners = torch.tensor([1.0, 0, 1]).outer(torch.tensor([1.0, 0, 1]))
+    layer = set_weight(nn.Conv2d(1, 1, 3, padding=1), corners[None, None])
+    lipkern.project_(layer, 0.5, 2, method="rescale", input_sizes=side)
+    assert compute_response_peak(layer) / 0.5 == pytest.approx(documented, rel=3e-3)
 
 
 def test_the_functions_metrics_and_relative_caps_use_the_same_bound():
