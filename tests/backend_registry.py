@@ -23,5 +23,6 @@ CPU_BACKENDS = [*_C.list_cpu_backends(), *COMPILED_BACKENDS]
 BEST_CPU_BACKEND = CPU_BACKENDS[0]
 
 ALL_BACKENDS = [*CPU_BACKENDS, "cuda"]
-L2_BACKENDS = [name for name in ALL_BACKENDS if name != "emulated"]
+# "float16" is the best CPU back end, with a GPU's clipping of matrices.
+L2_BACKENDS = [*(name for name in ALL_BACKENDS if name != "emulated"), "float16"]
 PRIMARY_BACKENDS = [BEST_CPU_BACKEND, "cuda"]

@@ -23,6 +23,7 @@ from support import use_threads
 
 from lipkern import _C
 from lipkern._backends import dispatch
+from lipkern._backends.gram import products
 
 # The test parameters whose value is the name of a back end.
 BACKEND_PARAMETERS = ("device", "l2_device", "backend")
@@ -74,7 +75,7 @@ def pytest_itemcollected(item):
     for backend in (parameters[name] for name in BACKEND_PARAMETERS if name in parameters):
         if backend == "cuda":
             item.add_marker("gpu")
-        elif backend in [*ALL_BACKENDS, "interpreter"] and backend not in PRIMARY_BACKENDS:
+        elif backend in [*ALL_BACKENDS, *L2_BACKENDS, "interpreter"] and backend not in PRIMARY_BACKENDS:
             item.add_marker("extended")
     if item.get_closest_marker("download"):
         item.add_marker("extended")
@@ -127,6 +128,7 @@ def use_backend(request):
     """Selects a back end by name until the test ends, and returns its device.
 
     "interpreter" is Triton's l2 kernels in its interpreter, with the rest on the best CPU kernels.
+    It and "float16" clip matrices as an NVIDIA GPU does, with Gram powers in float16.
     The CPU kernels run on two threads, so that large inputs take their parallel paths.
     """
     before, patch = _C.get_cpu_backend(), pytest.MonkeyPatch()
@@ -137,7 +139,11 @@ def use_backend(request):
             assert request.node.get_closest_marker("extended"), f"{name} needs the extended marker"
         if name in COMPILED_BACKENDS:
             COMPILED_BACKENDS[name]()
-        if name == "emulated":
+        if name in ("interpreter", "float16"):
+            patch.setattr(products, "get_accelerator_dtype", lambda _: torch.float16)
+        if name == "float16":
+            name = BEST_CPU_BACKEND
+        elif name == "emulated":
             patch.setattr(dispatch, "get_spectral_backend", lambda *_, **__: "reference")
         elif name == "interpreter":
             if not CAN_INTERPRET:
@@ -172,6 +178,6 @@ def cuda(use_backend):
 def l2_device(request, use_backend):
     """For the l2 norms. Only a test marked `interpreter` also gets Triton's slow interpreter."""
     device = use_backend(request.param)
-    expected = "triton" if request.param in ("cuda", "interpreter") else request.param
-    assert dispatch.get_spectral_backend(device) == expected
+    expected = {"cuda": "triton", "interpreter": "triton", "float16": BEST_CPU_BACKEND}
+    assert dispatch.get_spectral_backend(device) == expected.get(request.param, request.param)
     return device

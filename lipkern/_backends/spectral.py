@@ -20,6 +20,9 @@ from .._utils.compat import refuse_capture
 from .._utils.upload import upload_indices
 from . import dispatch
 from .caps import CapTable
+from .gram import products
+from .gram.chunks import is_supported
+from .gram.clipping import clip_matrices_
 from .lanczos_config import (
     Estimates,
     LanczosConfig,
@@ -39,6 +42,8 @@ class SpectralPlan:
         self.operators = operators
         self._group_count = sum(operator.groups for operator in operators)
         self._tables = [get_gather_table(op.window) if op.window else None for op in operators]
+        self._gram_indices = [i for i, x in enumerate(operators) if is_supported(x)]
+        self._other_indices = [i for i, x in enumerate(operators) if not is_supported(x)]
         self._native = _C.OperatorPlan()
         for operator, table in zip(operators, self._tables, strict=True):
             self._native.add_operator(operator, 0 if table is None else table.ctypes.data)
@@ -58,12 +63,18 @@ class SpectralPlan:
         blocks: list[Tensor],
         config: LanczosConfig,
     ) -> Estimates:
-        """Runs the schedule. `blocks` is empty unless that writes the weights."""
+        """Runs the schedule. `blocks` is empty unless that writes the weights.
+
+        On an accelerator, Gram powers clip the matrices instead, and `Estimates.groups` omits them.
+        """
         call = self._native.describe(weights, vectors, blocks, config.step_count, config.skip)
         if blocks and (call.has_overlap or call.irregular):
             owners = find_owners(weights)
             if len(set(owners)) < len(owners):
                 return self._advance_tied(owners, weights, vectors, blocks, config)
+        device = weights[0].device
+        if blocks and self._gram_indices and (dtype := products.get_accelerator_dtype(device)):
+            return self._advance_with_gram_powers(weights, vectors, blocks, config, dtype)
         if irregular := call.irregular:
             copies = [
                 _copy_contiguous(w, config) if i in irregular else w for i, w in enumerate(weights)
@@ -72,9 +83,9 @@ class SpectralPlan:
             for i in irregular if blocks else ():
                 weights[i].detach().copy_(copies[i].detach())
             return estimates
-        backend = dispatch.get_spectral_backend(weights[0].device, warn=True)
+        backend = dispatch.get_spectral_backend(device, warn=True)
         if backend == dispatch.REFERENCE:
-            refuse_capture(weights[0].device, "track l2 norms without Triton", "that synchronises")
+            refuse_capture(device, "track l2 norms without Triton", "that synchronises")
             with torch.no_grad():
                 if config.caps is None:
                     return reference.run_lanczos_(self.operators, weights, vectors, config)
@@ -104,6 +115,29 @@ class SpectralPlan:
             x and [x[i] for i in indices] for x in (weights, vectors, blocks)
         )
         return plan.advance(weights, vectors, blocks, config)
+
+    def _clip_subset_(
+        self, indices: list[int], weights: list[Tensor], config: LanczosConfig, dtype: torch.dtype
+    ) -> Tensor:
+        config = config._replace(caps=config.caps and _select_caps(config.caps, indices))
+        operators = [self.operators[i] for i in indices]
+        return clip_matrices_(operators, [weights[i] for i in indices], config, dtype)
+
+    def _advance_with_gram_powers(
+        self,
+        weights: list[Tensor],
+        vectors: list[Tensor],
+        blocks: list[Tensor],
+        config: LanczosConfig,
+        dtype: torch.dtype,
+    ) -> Estimates:
+        matrix_norms = self._clip_subset_(self._gram_indices, weights, config, dtype)
+        if not self._other_indices:
+            return Estimates(matrix_norms, matrix_norms.new_empty(0, 2))
+        estimates = self.advance_subset(self._other_indices, weights, vectors, blocks, config)
+        indices = upload_indices(self._gram_indices + self._other_indices, matrix_norms.device)
+        norms = torch.cat([matrix_norms, estimates.norms])
+        return estimates._replace(norms=torch.empty_like(norms).index_copy_(0, indices, norms))
 
     def _advance_tied(
         self,

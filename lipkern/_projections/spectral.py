@@ -66,7 +66,7 @@ class SpectralProjection(Projection):
         norms = project_first_(self, counts, skip)
         for state in states if skip is None or not skip.item() else ():
             state["warm"] = True
-        if get_spectral_backend(counts.device) == "triton":
+        if counts.is_cuda or get_spectral_backend(counts.device) == "triton":
             # A skipped step compiles the kernels and uploads the tables of the next one, which
             # a CUDA graph may capture.
             self._step(counts, counts.new_ones((), dtype=torch.float32), states, options)

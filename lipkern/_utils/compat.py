@@ -23,6 +23,7 @@ from torch.utils import _python_dispatch, _pytree
 OpOverload = torch._ops.OpOverload
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 TorchSpectralNorm = _SpectralNorm
+compute_tensor_norms = torch._foreach_norm
 copy_tensors_ = torch._foreach_copy_
 disable_dispatch_modes = _python_dispatch._disable_current_modes
 disable_torch_function = torch._C.DisableTorchFunction
