@@ -144,6 +144,8 @@ def measure_projection(timer: Timer, model: str, norm: str, method: str) -> list
     workload = make_workload(model, timer.device, norm, method)
     constraint, names = workload.make_constraint(), list_projection_baselines(timer, workload)
     calls = {name: make_torch_projection(workload, name) for name in names}
+    if timer.device.type == "cuda" and (norm, method) == ("l2", "nearest"):
+        calls[BARE_ADAM] = make_bare_adam(workload)
     rows = timer.measure(calls | {LIPKERN: constraint.project}, workload.make_reset())
     assert_caps_bind(constraint)
     return rows

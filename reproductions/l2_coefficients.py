@@ -3,8 +3,8 @@
     python -m reproductions.l2_coefficients > lipkern/_backends/gram/coefficients.py
 
 Each row solves a linear program for one upper bound V on the norm, under a cap of 1. The polynomial
-lowers a singular value σ by σ · Σⱼ cⱼ (σ / V)^(2ʲ⁺¹). No σ from 0 to V may end above the cap, and
-the weighted mean distance from exact clipping is minimal.
+lowers a singular value σ by σ · Σⱼ cⱼ (σ / V)^(2ʲ⁺¹). No σ from 0 to V may end more than 0.1% above
+the cap, and the weighted mean distance from exact clipping is minimal.
 """
 
 import argparse
@@ -16,9 +16,12 @@ from scipy.optimize import linprog
 
 EXPONENTS = 2 ** np.arange(1, 9)
 # Beyond 3, a polynomial with these exponents is farther from clipping than a rescaled one.
-LIMITS = (1 + np.geomspace(1e-3, 2, 128)).round(6)
+LIMITS = (1 + np.geomspace(2e-3, 2, 120)).round(6)
 # The rounding error of the result is proportional to V · Σⱼ |cⱼ|, which is at most this.
 MAX_AMPLIFICATION = 8
+# A polynomial cannot follow the corner at the cap. With this slack, it leaves a singular value at
+# the cap in place while the largest excess is below about 15 times as much.
+MAX_EXCESS = 1e-3
 
 HEADER = '''"""`python -m reproductions.l2_coefficients` generates this file."""
 
@@ -35,7 +38,10 @@ def fit_coefficients(limit: float) -> NDArray[np.float64]:
     basis = values[:, None] * (values[:, None] / limit) ** EXPONENTS
     # The singular values of a trained matrix accumulate near the cap, and one is often near V.
     weights = np.gradient(values) * (1 / limit + 1 / (np.abs(values - 1) + excess))
-    weights[-1] += 0.01 * weights.sum()
+    weights /= weights.sum()
+    weights[values == 1] += 0.25 * min(15 * MAX_EXCESS / excess, 1) ** 2
+    weights[-1] += 0.01
+    slacks = ((1 - values).clip(min=0) + MAX_EXCESS) / excess
     # The variables are the positive and negative parts of the coefficients, then of the errors.
     count, identity = 2 * len(EXPONENTS), sparse.eye_array(len(values))
     solution = linprog(
@@ -44,7 +50,7 @@ def fit_coefficients(limit: float) -> NDArray[np.float64]:
         b_ub=[MAX_AMPLIFICATION],
         A_eq=sparse.hstack([basis, -basis, -identity, identity]),
         b_eq=(values - 1).clip(min=0) / excess,
-        bounds=[(0, None)] * (count + len(values)) + [(0, max(1 - x, 0) / excess) for x in values],
+        bounds=[(0, None)] * (count + len(values)) + [(0, slack) for slack in slacks],
     )
     positive, negative = np.split(solution.x[:count], 2)
     return (positive - negative) * excess

@@ -23,6 +23,7 @@ from tqdm import tqdm
 
 import lipkern
 
+from .common.gpu_arithmetic import emulate_gpu_clipping
 from .common.relu_networks import build_classifier, get_input_shapes
 
 NETWORKS = ("dense", "strided", "depthwise")
@@ -160,11 +161,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--tolerance", type=float, default=0.02)
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--float16", action="store_true", help="clip matrices as a GPU does")
     args = parser.parse_args()
     results = defaultdict(list)
     for index in tqdm(range(args.runs), leave=False, disable=None):
         case = sample_case(args.seed, index)
-        result = run_case(case, args.steps, args.device, tolerance=args.tolerance)
+        with emulate_gpu_clipping(args.float16):
+            result = run_case(case, args.steps, args.device, tolerance=args.tolerance)
         results[case.method, case.network].append(result)
         if not result.largest <= 1 + args.tolerance:
             tqdm.write(f"{result.largest:.4f} times the cap in {case}")

@@ -36,6 +36,7 @@ struct Operator {
   std::array<Axis, 3> axes;  // Those that a layer lacks come first, as all ones.
   const int32_t* gather;     // -1 reads a zero. Null for a plain matrix.
   int64_t block_rows;        // 0 unless each group applies its weight as a matrix.
+  bool can_defer;            // Whether the caller can clip it if its block does not suffice.
   void* weight;
   void* vector;  // [groups][channels][inputs]
   void* block;   // [groups][block_rows][channels][taps]
@@ -54,7 +55,7 @@ enum class Action : char { proceed, test, test_or_clip };
 struct LanczosLimits {
   double floor, resolution, growth, max_remainder, overshoot_share, max_step, block_jitter,
       refresh_ratio, refresh_jitter, ridge, max_shrinkage, sign_resolution, sign_error;
-  int squarings, refresh_iterations;
+  int squarings, refresh_iterations, min_block_clips;
 };
 
 struct LanczosConfig {
@@ -63,11 +64,12 @@ struct LanczosConfig {
   std::string schedule;  // One Action for each iteration.
   int max_iterations;
   std::vector<double> caps;  // The list is empty if there are no caps.
-  double tolerance, max_overshoot, remainder_share;
+  double tolerance, max_overshoot, remainder_share, min_deferred_excess;
   bool skip;
   LanczosLimits limits;
   void* norms;
   void* groups;
+  char* is_deferred;  // For each layer: set if it has a group that the caller must clip.
 };
 
 struct Kernels {

@@ -22,18 +22,19 @@ class Solver {
   explicit Solver(const LanczosConfig& config)
       : config_(config), last_clip_(int(config.schedule.rfind(char(Action::test_or_clip)))) {}
 
-  // Writes the group's norm and residual. Without caps, `cap` is infinite.
-  void solve(const Operator& op, int64_t index, double cap, int threads, S* result) {
+  // Writes the group's norm and residual. Without caps, `cap` is infinite. Returns whether the
+  // group is deferred, so that it still exceeds its cap.
+  bool solve(const Operator& op, int64_t index, double cap, int threads, S* result) {
     size_ = op.channels * op.inputs;
     result[0] = result[1] = 0;
-    if (size_ == 0 || op.rows == 0) return;
+    if (size_ == 0 || op.rows == 0) return false;
     // Each basis vector is zero-padded to a cache line, and an extra line avoids set conflicts.
     padded_ = ceil_div(size_, kCacheLine) * kCacheLine;
     basis_.reserve((config_.max_iterations + 1) * (padded_ + kCacheLine));
     const Group<T> group{op, index, cap, threads};
     S* const stored = static_cast<S*>(op.vector) + index * size_;
-    double largest = 0;
-    for (int first = 0;;) {
+    double largest = 0, previous_norm = 0;
+    for (int first = 0, clip_count = 0;; ++clip_count) {
       gram_.bind(group, /*allow_approximate=*/!config_.caps.empty());
       initialize_basis(op, stored, index * size_, get_key(first));
       const Estimate estimate = search_in_range(group, first, largest);
@@ -43,12 +44,17 @@ class Solver {
       largest = max_propagate_nan(largest, reported);
       result[0] = S(largest);
       result[1] = S(estimate.ritz.residual);
-      if (config_.skip || !is_valid) return;
+      if (config_.skip || !is_valid) return false;
       store_ritz_vector(op, estimate.ritz, stored);
+      if (op.can_defer && clip_count >= config_.limits.min_block_clips &&
+          is_block_insufficient(estimate, previous_norm, largest, cap)) {
+        return true;
+      }
       if (!estimate.needs_clipping) {
         if (estimate.exceeds && last_clip_ >= 0) group.scale(cap / estimate.norm * kBelowCap);
-        return;
+        return false;
       }
+      previous_norm = estimate.norm;
       const bool is_far = first > 0 || estimate.norm > cap * config_.limits.refresh_ratio;
       first = estimate.iteration + 1;
       if (ThinClipper<T>::accepts(op)) {
@@ -76,6 +82,23 @@ class Solver {
     return uint32_t(config_.step_count & 0x7FFFFFFF) * 0x7FEB352Du + first_iteration * 0x2C1B3C6Du;
   }
 
+  // Returns the excess that may be scaled away.
+  double get_remainder(double first_norm, double cap) const {
+    return std::min((first_norm - cap) * config_.remainder_share,
+                    cap * config_.limits.max_remainder);
+  }
+
+  // Assumes that each remaining clipping divides the excess as the last one did.
+  bool is_block_insufficient(const Estimate& estimate, double previous_norm, double first_norm,
+                             double cap) const {
+    const auto remaining_clips = std::count(config_.schedule.begin() + estimate.iteration,
+                                            config_.schedule.end(), char(Action::test_or_clip));
+    const double excess = estimate.norm - cap, rate = std::min(excess / (previous_norm - cap), 1.);
+    const double limit =
+        std::max(get_remainder(first_norm, cap), cap * config_.min_deferred_excess);
+    return estimate.exceeds && excess * std::pow(rate, remaining_clips) > limit;
+  }
+
   // Most weights need no scaling, and finding a scale would cost a pass over them.
   Estimate search_in_range(const Group<T>& group, int first, double first_norm) {
     const Estimate estimate = search(first, group.cap, first_norm, 0);
@@ -90,8 +113,7 @@ class Solver {
   Estimate search(int first, double cap, double first_norm, double known_scale) {
     const LanczosLimits& limits = config_.limits;
     const double scale = known_scale ? known_scale : 1;
-    const double remainder =
-        std::min((first_norm - cap) * config_.remainder_share, cap * limits.max_remainder);
+    const double remainder = get_remainder(first_norm, cap);
     Tridiagonal& t = tridiagonal_;
     t.size = 0;
     bool is_exhausted = false;
@@ -205,9 +227,13 @@ void solve_all(int threads, const std::vector<Operator>& operators, const Lanczo
 
   S* const results = static_cast<S*>(config.groups);
   const auto run_task = [&](Solver<T>& solver, const Task& task, int thread_count) {
-    const double cap = config.caps.empty() ? HUGE_VAL : config.caps[task.op - operators.data()];
+    const int64_t layer = task.op - operators.data();
+    const double cap = config.caps.empty() ? HUGE_VAL : config.caps[layer];
     for (int64_t group = task.first; group < task.last; ++group) {
-      solver.solve(*task.op, group, cap, thread_count, results + 2 * (task.result + group));
+      if (solver.solve(*task.op, group, cap, thread_count, results + 2 * (task.result + group))) {
+        // Several threads may have groups of this layer.
+        __atomic_store_n(config.is_deferred + layer, 1, __ATOMIC_RELAXED);
+      }
     }
   };
   // A task is split between threads only if it would otherwise leave threads idle.

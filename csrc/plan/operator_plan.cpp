@@ -29,14 +29,16 @@ struct OperatorCall {
     return {reinterpret_cast<const char*>(rows.data()), sizeof(int64_t) * rows.size()};
   }
 
-  // `config` is a LanczosConfig and `limits` a LanczosLimits.
-  void launch(py::handle config, py::handle limits, py::handle norms, py::handle groups) const {
+  // `config` is a LanczosConfig and `limits` a LanczosLimits. Returns the deferred layers.
+  std::vector<int64_t> launch(py::handle config, py::handle limits, py::handle norms,
+                              py::handle groups) const {
     const Kernels* kernels = get_kernels(device);
     if (!kernels || !kernels->lanczos) throw py::value_error("this back end has no l2 kernel");
     const auto get = [](py::handle owner, const char* name) {
       return owner.attr(name).cast<double>();
     };
     const py::object caps = config.attr("caps");
+    std::vector<char> is_deferred(operators.size());
     const LanczosConfig native{
         *step_count,
         get(config, "jitter"),
@@ -46,18 +48,25 @@ struct OperatorCall {
         get(config, "tolerance"),
         get(config, "max_overshoot"),
         get(config, "remainder_share"),
+        get(config, "min_deferred_excess"),
         skip,
         {get(limits, "floor"), get(limits, "resolution"), get(limits, "growth"),
          get(limits, "max_remainder"), get(limits, "overshoot_share"), get(limits, "max_step"),
          get(limits, "block_jitter"), get(limits, "refresh_ratio"), get(limits, "refresh_jitter"),
          get(limits, "ridge"), get(limits, "max_shrinkage"), get(limits, "sign_resolution"),
          get(limits, "sign_error"), int(get(limits, "squarings")),
-         int(get(limits, "refresh_iterations"))},
+         int(get(limits, "refresh_iterations")), int(get(limits, "min_block_clips"))},
         TensorView(norms, {"norms"}).data,
-        TensorView(groups, {"groups"}).data};
+        TensorView(groups, {"groups"}).data,
+        is_deferred.data()};
     run_on_device(device, [&](const Context& context) {
       kernels->lanczos(context, dtype, operators, native);
     });
+    std::vector<int64_t> deferred;
+    for (size_t i = 0; i < operators.size(); ++i) {
+      if (is_deferred[i]) deferred.push_back(i);
+    }
+    return deferred;
   }
 };
 
@@ -65,7 +74,7 @@ struct OperatorCall {
 class OperatorPlan {
  public:
   // `operator_object` is an Operator, and `gather` the address of its table or 0.
-  void add_operator(py::handle operator_object, uintptr_t gather) {
+  void add_operator(py::handle operator_object, uintptr_t gather, bool can_defer) {
     const auto get = [](py::handle owner, const char* name) {
       return owner.attr(name).cast<int64_t>();
     };
@@ -77,6 +86,7 @@ class OperatorPlan {
     op.inputs = get(operator_object, "inputs");
     op.outputs = get(operator_object, "outputs");
     op.block_rows = get(operator_object, "block_rows");
+    op.can_defer = can_defer;
     op.gather = reinterpret_cast<const int32_t*>(gather);
     op.axes.fill({1, 1, 1, 1});
     const py::tuple window = operator_object.attr("window");

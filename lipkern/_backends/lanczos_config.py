@@ -16,6 +16,9 @@ CONTINUE, TEST, TEST_OR_CLIP = range(3)
 MIN_TOLERANCE = 0.02
 """The smallest that `MAX_ITERATIONS` iterations establish for every spectrum."""
 
+BELOW_CAP = 1 - 2.0**-22
+"""A norm within the resolution is reported as this times the cap, also after rounding."""
+
 _GUARANTEED_GROWTH = 9e9
 
 
@@ -56,6 +59,8 @@ class LanczosConfig(NamedTuple):
     """How far below the cap one singular value of a convolution is moved, relative to it."""
     remainder_share: float = 1 / 16
     """Clipping stops when this share of the first excess remains."""
+    min_deferred_excess: float = 0.002
+    """A smaller relative excess is scaled away, since Gram powers would be little nearer."""
 
     @property
     def writes_weights(self) -> bool:
@@ -96,6 +101,10 @@ class LanczosLimits(NamedTuple):
     sign_resolution: float = 1e-3
     """The smallest relative eigenvalue whose sign the Newton-Schulz iteration determines."""
     sign_error: float = 1e-6
+    min_block_clips: int = 2
+    """After this many clippings, a matrix that the remaining ones will not bring to its cap is
+    deferred to Gram powers. The first clipping's block may be stale, so its progress says little.
+    """
 
 
 class Estimates(NamedTuple):

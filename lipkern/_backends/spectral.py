@@ -21,7 +21,7 @@ from .._utils.upload import upload_indices
 from . import dispatch
 from .caps import CapTable
 from .gram import products
-from .gram.chunks import is_supported
+from .gram.chunks import can_defer, is_supported
 from .gram.clipping import clip_matrices_
 from .lanczos_config import (
     Estimates,
@@ -46,7 +46,8 @@ class SpectralPlan:
         self._other_indices = [i for i, x in enumerate(operators) if not is_supported(x)]
         self._native = _C.OperatorPlan()
         for operator, table in zip(operators, self._tables, strict=True):
-            self._native.add_operator(operator, 0 if table is None else table.ctypes.data)
+            address = 0 if table is None else table.ctypes.data
+            self._native.add_operator(operator, address, can_defer(operator))
 
     def allocate_vectors(self, weight: Tensor) -> list[Tensor]:
         dtype = get_compute_dtype(weight)
@@ -89,15 +90,18 @@ class SpectralPlan:
             with torch.no_grad():
                 if config.caps is None:
                     return reference.run_lanczos_(self.operators, weights, vectors, config)
-                return track_layers_(self.operators, weights, vectors, blocks, config)
-        like, dtype = vectors[0], weights[0].dtype
-        out = Estimates(like.new_empty(len(weights)), like.new_empty(self._group_count, 2))
-        if backend == "triton":
-            from .triton.lanczos import run_lanczos_
-
-            run_lanczos_(self.operators, call.get_addresses(), dtype, config, out)
+                out, deferred = track_layers_(self.operators, weights, vectors, blocks, config)
         else:
-            call.launch(config, get_limits(dtype), *out)
+            like, dtype = vectors[0], weights[0].dtype
+            out = Estimates(like.new_empty(len(weights)), like.new_empty(self._group_count, 2))
+            if backend == "triton":
+                from .triton.lanczos import run_lanczos_
+
+                run_lanczos_(self.operators, call.get_addresses(), dtype, config, out)
+                return out
+            deferred = call.launch(config, get_limits(dtype), *out)
+        for i in deferred:  # Padding would cost a CPU more than the calls that it saves.
+            self._clip_subset_([i], weights, config, torch.float32)
         return out
 
     def advance_subset(

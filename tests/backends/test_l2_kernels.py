@@ -39,7 +39,7 @@ def assert_step_matches_reference(tracked):
     options = TrackingOptions(tracked.iterations, tracked.tolerance)
     config = create_tracking_config(options, 0, tracked.caps, tracked.step_count.cpu(), None)
     norms = tracked.step().cpu()
-    expected = track_layers_(operators, weights, vectors, [], config).norms
+    expected = track_layers_(operators, weights, vectors, [], config)[0].norms
     tolerance = 1e-10 if weights[0].dtype == torch.float64 else 2e-5
     torch.testing.assert_close(norms, expected, rtol=tolerance, atol=0)
     for actual, vector, operator in zip(tracked.vectors, vectors, operators, strict=True):

@@ -1,6 +1,7 @@
 """`method="nearest"` in l2: from any weight, and from step to step."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -51,8 +52,9 @@ def run_step(layers, sizes, caps, is_reference=False, skip=None, clip_count=2):
     blocks = [randn(*op.block_shape).to(vectors[0]) for op in operators]
     step_count = torch.tensor(3, device=weights[0].device)
     config = create_tracking_config(TrackingOptions(3, 1), clip_count, caps, step_count, skip)
+    config = config._replace(min_deferred_excess=math.inf)  # A CPU keeps to the block.
     if is_reference:
-        return track_layers_(operators, weights, vectors, blocks, config).norms, weights, blocks
+        return track_layers_(operators, weights, vectors, blocks, config)[0].norms, weights, blocks
     norms = plan.advance(weights, vectors, blocks, config).norms
     return norms, weights, blocks
 

@@ -63,6 +63,12 @@ def is_supported(operator: Operator) -> bool:
     return operator.is_matrix and fits and 0 < operator.groups * short * long <= MAX_ELEMENTS
 
 
+def can_defer(operator: Operator) -> bool:
+    """Whether Lanczos may leave it to Gram powers. A block that spans the matrix is exact."""
+    short = min(operator.rows, operator.channels * operator.taps)
+    return is_supported(operator) and operator.block_rows <= short
+
+
 class _Entry(NamedTuple):
     is_in_place: bool
     rows: int

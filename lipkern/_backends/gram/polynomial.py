@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..._utils.upload import Upload, acquire_uploads
-from ..reference.tracking import BELOW_CAP
+from ..lanczos_config import BELOW_CAP
 from .coefficients import COEFFICIENTS
 from .products import multiply_batches
 

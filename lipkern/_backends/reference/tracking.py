@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..._core.layout import get_compute_dtype, round_to_dtype
 from ..._core.linear_operator import Operator
-from ..lanczos_config import CONTINUE, TEST_OR_CLIP, Estimates, LanczosConfig, get_limits
+from ..gram.chunks import can_defer
+from ..lanczos_config import BELOW_CAP, CONTINUE, TEST_OR_CLIP, Estimates, LanczosConfig, get_limits
 from .clipping import clip_convolution, clip_matrix
 from .lanczos import (
     KrylovBasis,
@@ -21,9 +22,6 @@ from .lanczos import (
     perturb,
 )
 
-BELOW_CAP = 1 - 2.0**-22
-"""A norm within the resolution is reported as this times the cap, also after rounding."""
-
 
 def track_layers_(
     operators: Sequence[Operator],
@@ -31,10 +29,13 @@ def track_layers_(
     vectors: Sequence[Tensor],
     blocks: Sequence[Tensor],
     config: LanczosConfig,
-) -> Estimates:
+) -> tuple[Estimates, list[int]]:
+    """Also returns the deferred layers: matrices that still exceed their caps, for Gram powers."""
     assert config.caps is not None
     layers = zip(operators, weights, vectors, blocks or vectors, config.caps, strict=True)
-    return collect_estimates([_LayerTracker(*layer, config).run_schedule() for layer in layers])
+    trackers = [_LayerTracker(*layer, config) for layer in layers]
+    estimates = collect_estimates([tracker.run_schedule() for tracker in trackers])
+    return estimates, [i for i, tracker in enumerate(trackers) if tracker.is_deferred]
 
 
 @dataclasses.dataclass
@@ -50,6 +51,9 @@ class _LayerTracker:
         self.limits = get_limits(self.weight.dtype)
         self.is_writable = self.config.skip is None or not self.config.skip.item()
         self.results = self.vector.new_zeros(self.operator.groups, 2)
+        self.previous_norms = self.vector.new_zeros(self.operator.groups)
+        self.clip_counts = torch.zeros_like(self.previous_norms)
+        self.is_deferred = False
 
     def run_schedule(self) -> Tensor:
         """Groups that are clipped at the same iteration share their next search."""
@@ -80,9 +84,8 @@ class _LayerTracker:
             exceeds = is_valid & (norm > cap * (1 + limits.resolution))
             first_norm = self.results[:, 0].to(norm.dtype)
             remainder = (first_norm - cap) * config.remainder_share
-            needs_clipping = exceeds & (
-                norm - cap > remainder.clamp(max=cap * limits.max_remainder)
-            )
+            remainder = remainder.clamp(max=cap * limits.max_remainder)
+            needs_clipping = exceeds & (norm - cap > remainder)
             needs_clipping &= self.is_writable and TEST_OR_CLIP in config.schedule[index:]
             bound = torch.where(exceeds, norm, cap) * (1 + config.tolerance)
             is_done = ~is_valid | (basis.compute_growth((bound / scale).square()) >= limits.growth)
@@ -96,10 +99,16 @@ class _LayerTracker:
             self.results[stopped] = results[stopped].to(self.results.dtype)
             if self.is_writable:
                 self.vector[stopped & is_valid] = vector[stopped & is_valid].to(self.vector.dtype)
+            if can_defer(self.operator):
+                deferred = stopped & exceeds & self._is_block_insufficient(norm, remainder, index)
+                self.is_deferred |= bool(deferred.any())
+                finished, clipped = finished & ~deferred, clipped & ~deferred
             if self.is_writable and config.writes_weights and (finished & exceeds).any():
                 factors = (cap / norm * BELOW_CAP)[:, None, None]
                 self._write_groups(finished & exceeds, matrices * factors, 0)
             if clipped.any():
+                self.previous_norms[clipped] = norm[clipped].to(self.previous_norms.dtype)
+                self.clip_counts += clipped
                 key = get_key(config.step_count, index + 1)
                 needs_refresh = (norm > cap * limits.refresh_ratio) | (first_iteration > 0)
                 for is_refreshed in needs_refresh[clipped].unique().tolist():
@@ -109,6 +118,14 @@ class _LayerTracker:
                 yield index + 1, clipped
             if not (active := active & ~stopped).any():
                 return
+
+    def _is_block_insufficient(self, norm: Tensor, remainder: Tensor, index: int) -> Tensor:
+        """Assumes that each remaining clipping divides the excess as the last one did."""
+        excess = norm - self.cap
+        rate = (excess / (self.previous_norms - self.cap)).clamp(max=1)
+        final_excess = excess * rate ** self.config.schedule.count(TEST_OR_CLIP, index)
+        limit = remainder.clamp(min=self.cap * self.config.min_deferred_excess)
+        return (self.clip_counts >= self.limits.min_block_clips) & (final_excess > limit)
 
     def _clip_groups(
         self, groups: Tensor, matrices: Tensor, norm: Tensor, key: Tensor, is_refreshed: bool
