@@ -10,6 +10,7 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 
 import lipkern
 
@@ -88,9 +89,8 @@ def test_exactly_the_kernels_that_branch_on_a_sum_are_compiled_without_fusion():
             continue
         if trace_sums(key)[1]:
             branching.add(function.name)
-        if not get_compile_options(types.SimpleNamespace(__name__=function.name))[
-            "enable_fp_fusion"
-        ]:
+        kernel = types.SimpleNamespace(__name__=function.name)
+        if not get_compile_options(kernel, torch.float32)["enable_fp_fusion"]:
             unfused.add(function.name)
     assert "evaluate_search" in branching
     assert unfused == branching

@@ -14,6 +14,19 @@ import lipkern
 
 pytestmark = pytest.mark.extended
 
+VECTORIZED_KERNELS = {
+    "extend_basis",
+    "measure_gradient",
+    "measure_scale",
+    "multiply_adjoint",
+    "multiply_bands",
+    "multiply_forward",
+    "multiply_wide_adjoint",
+    "multiply_wide_forward",
+    "scale_groups",
+    "subtract_gradient",
+}
+
 
 def list_launched_kernels():
     """The names of the kernels that the launcher's source passes to `launch`."""
@@ -24,7 +37,7 @@ def list_launched_kernels():
 
 
 @pytest.mark.parametrize("compute_dtype", ["fp32", "fp64"])
-def test_kernels_compile_without_spills_and_convolutions_use_tensor_cores(compute_dtype):
+def test_kernels_compile_with_wide_loads_and_tensor_cores_and_without_spills(compute_dtype):
     pytest.importorskip("triton")
     from lipkern._backends.triton.lanczos import _UNFUSED_KERNELS
 
@@ -37,7 +50,13 @@ def test_kernels_compile_without_spills_and_convolutions_use_tensor_cores(comput
         assert properties["stack"] == 0, name
         assert properties["fp_fusion"] == (name.split()[0] not in _UNFUSED_KERNELS), name
         if name.startswith(("multiply_forward", "multiply_adjoint")):
-            assert properties["tensor_cores"] == name.endswith(" 32"), name
+            assert properties["tensor_cores"], name
+        if name.split()[0] in VECTORIZED_KERNELS:
+            assert properties["load_bytes"].get("16"), name
+        if name.startswith("multiply_bands"):
+            # Each of 6 tile widths has an aligned branch, in which a thread loads 32 weights.
+            itemsize = {"bf16": 2, "fp32": 4, "fp64": 8}[name.split()[-1]]
+            assert properties["load_bytes"]["16"] >= 6 * 32 * itemsize // 16, name
 
 
 def test_every_launch_sets_fused_multiply_add(monkeypatch, use_backend):

@@ -21,7 +21,7 @@ def launch_mock_kernel(launch):
 
     kernel = mock.MagicMock(__name__="kernel")
     kernel.__getitem__.return_value = lambda **_: launch()
-    _compile_and_launch(kernel, (1, 1, 1), ())
+    _compile_and_launch(kernel, (1, 1, 1), (), torch.float32)
 
 
 def test_a_failed_c_build_gives_the_cause_and_both_remedies(monkeypatch, tmp_path):

@@ -4,21 +4,22 @@ import triton
 import triton.language as tl
 
 from . import table as fields
-from .products import accumulate_dot, add_splits, get_split, unravel_term
+from .convolutions import accumulate_dot, add_splits, gather_patches
 from .table import (
     CHUNK_SIZE,
     LIMITS,
     TILE_ROWS,
     TILE_TERMS,
+    align_pointer,
     get_region,
     get_search_iteration,
+    get_split,
     get_width,
     load_field,
-    load_pointer,
     load_program,
 )
 from .vectors import compute_vector_norm, get_key, safe_divide, sum_partials
-from .weights import get_weight, locate_chunk, subtract_from_weight
+from .weights import get_weight, is_aligned, locate_chunk, subtract_from_weight
 
 
 @triton.jit(do_not_specialize=["iteration"])
@@ -31,13 +32,11 @@ def fold_gradient(
     if get_search_iteration(program, iteration) != 0:
         return
     rows, width = load_field(program, fields.ROWS), get_width(program)
-    inputs, outputs = load_field(program, fields.INPUTS), load_field(program, fields.OUTPUTS)
+    outputs = load_field(program, fields.OUTPUTS)
     row = (program.tile * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
     term = program.column_tile * TILE_TERMS + tl.arange(0, TILE_TERMS)[None, :]
-    channel, tap = unravel_term(program, term)
     splits, image_size = load_field(program, fields.FORWARD_SPLITS), rows.to(tl.int64) * outputs
     image, x = get_region(program, fields.IMAGE), get_region(program, fields.BASIS)
-    gather = load_pointer(program, fields.GATHER, tl.int32)
     inverse_norm = 1 / tl.load(get_region(program, fields.ESTIMATE))
 
     start, end = get_split(program, fields.GRADIENT_SPLIT_SIZE, outputs)
@@ -46,9 +45,7 @@ def fold_gradient(
         output = start + tl.arange(0, PIXELS)
         image_mask = (row < rows) & (output < end)[None, :]
         y = add_splits(image + row * outputs + output[None, :], image_mask, splits, image_size)
-        gather_mask = (output < end)[:, None] & (term < width)
-        pixel = tl.load(gather + tap * outputs + output[:, None], gather_mask, -1)
-        patches = tl.load(x + channel * inputs + pixel, pixel >= 0, 0.0)
+        patches = gather_patches(program, x, term, output[:, None])
         tile = accumulate_dot(y * inverse_norm, patches, tile)
         start += PIXELS
     gradient = get_region(program, fields.GRADIENT)
@@ -72,20 +69,23 @@ def measure_gradient(
     program = load_program(table, programs, workspace)
     if get_search_iteration(program, iteration) != 0:
         return
-    size, element = locate_chunk(program)
     splits = load_field(program, fields.GRADIENT_SPLITS)
-    gradient = get_region(program, fields.GRADIENT) + element
-    total, split = tl.zeros((CHUNK_SIZE,), dtype), 0
-    while split < splits:
-        total += tl.load(gradient + split * size, element < size, 0.0)
-        split += 1
-    if splits > 1:
-        tl.store(gradient, total, element < size)
-    tl.store(get_region(program, fields.GRADIENT_SQUARES) + program.tile, tl.sum(total * total))
-    weight = get_weight(program, WEIGHT_DTYPE) + element
     inverse_norm = 1 / tl.load(get_region(program, fields.ESTIMATE))
-    scaled = tl.load(weight, element < size, 0.0).to(dtype) * inverse_norm
-    tl.store(get_region(program, fields.GRADIENT_DOTS) + program.tile, tl.sum(total * scaled))
+    squares = get_region(program, fields.GRADIENT_SQUARES) + program.tile
+    dots = get_region(program, fields.GRADIENT_DOTS) + program.tile
+    for ALIGNED in tl.static_range(2):
+        if is_aligned(program, WEIGHT_DTYPE) == ALIGNED:
+            size, element = locate_chunk(program, WEIGHT_DTYPE, ALIGNED)
+            gradient = align_pointer(get_region(program, fields.GRADIENT), ALIGNED) + element
+            total, split = tl.zeros((CHUNK_SIZE,), dtype), 0
+            while split < splits:
+                total += tl.load(gradient + split * size, element < size, 0.0)
+                split += 1
+            if splits > 1:
+                tl.store(gradient, total, element < size)
+            tl.store(squares, tl.sum(total * total))
+            w = tl.load(get_weight(program, WEIGHT_DTYPE, ALIGNED) + element, element < size, 0.0)
+            tl.store(dots, tl.sum(total * (w.to(dtype) * inverse_norm)))
 
 
 @triton.jit(do_not_specialize=["iteration"])
@@ -103,7 +103,6 @@ def subtract_gradient(
     program = load_program(table, programs, workspace)
     if get_search_iteration(program, iteration) != 0:
         return
-    size, element = locate_chunk(program)
     image_length = tl.sqrt(tl.maximum(sum_partials(program, fields.GRADIENT_DOTS, 0), 0.0))
     vector_length = compute_vector_norm(program, iteration * 0)
     norm = tl.load(get_region(program, fields.ESTIMATE))
@@ -117,6 +116,11 @@ def subtract_gradient(
     gradient_square = sum_partials(program, fields.GRADIENT_SQUARES, 0)
     factor = distance * safe_divide(image_length * vector_length, gradient_square)
 
-    change = factor * tl.load(get_region(program, fields.GRADIENT) + element, element < size, 0.0)
-    weight, key = load_pointer(program, fields.WEIGHT, WEIGHT_DTYPE), get_key(step_count, iteration)
-    subtract_from_weight(weight, program.group * size + element, element < size, change, key)
+    key = get_key(step_count, iteration)
+    for ALIGNED in tl.static_range(2):
+        if is_aligned(program, WEIGHT_DTYPE) == ALIGNED:
+            size, element = locate_chunk(program, WEIGHT_DTYPE, ALIGNED)
+            gradient = align_pointer(get_region(program, fields.GRADIENT), ALIGNED) + element
+            weight, mask = get_weight(program, WEIGHT_DTYPE, ALIGNED) + element, element < size
+            change = factor * tl.load(gradient, mask, 0.0)
+            subtract_from_weight(weight, program.group * size + element, mask, change, key)

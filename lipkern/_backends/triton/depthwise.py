@@ -65,6 +65,8 @@ def multiply_depthwise(
     tl.store(get_region(program, fields.SCALE), scale, program.tile == 0)
 
     inverse_scale = safe_divide(1.0, scale)
+    image *= inverse_scale
+    tl.store(get_region(program, fields.DOTS) + program.tile, tl.sum(image * image))
     columns = get_region(program, fields.COLUMNS) + output
     start = 0
     while start < taps:
@@ -73,7 +75,7 @@ def multiply_depthwise(
             w = tl.load(weight + start + tap, weight_mask, 0.0).to(dtype) * inverse_scale
             tl.store(
                 columns + (start + tap) * outputs,
-                w * (image * inverse_scale),
+                w * image,
                 restrict_mask(output < outputs, weight_mask),
             )
         start += 9

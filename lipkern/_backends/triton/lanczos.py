@@ -17,8 +17,8 @@ from ..._core.linear_operator import Operator
 from ..._utils.upload import Upload, acquire_uploads, upload_values
 from ..caps import upload_caps
 from ..lanczos_config import CONTINUE, TEST_OR_CLIP, Estimates, LanczosConfig, get_limits
-from . import clip_convolution, clip_matrix, depthwise, products, ritz, vectors, weights
-from .table import Layout, compute_layout
+from . import clip_convolution, convolutions, depthwise, matrices, ritz, vectors, weights
+from .table import GROUPS, Layout, compute_layout
 
 _TRITON_DTYPES = {
     torch.float32: tl.float32,
@@ -26,28 +26,35 @@ _TRITON_DTYPES = {
     torch.bfloat16: tl.bfloat16,
     torch.float16: tl.float16,
 }
-_WARP_COUNTS = {"multiply_depthwise": 2, "fold_depthwise_gradient": 2, "subtract_block": 8}
-# With at most 168 registers a thread, three programs fit on a multiprocessor.
-_MAX_REGISTERS = {"update_block": 168}
-# These branch on a floating-point reduction. If a product is fused into a sum across lanes, each
+_WARP_COUNTS = {
+    "multiply_depthwise": 2,
+    "fold_depthwise_gradient": 2,
+    "multiply_bands": 8,
+    "measure_gradient": 8,
+}
+# With at most 128 registers a thread, two programs fit on a multiprocessor. Float64 needs more.
+_MAX_REGISTERS = {("multiply_bands", torch.float32): 128}
+# This branches on a floating-point reduction. If a product is fused into a sum across lanes, each
 # lane rounds only the other's product, so lanes can differ by an ulp and take different branches.
-_UNFUSED_KERNELS = ("evaluate_search", "shrink_block")
+_UNFUSED_KERNELS = ("evaluate_search",)
 
 
-def get_compile_options(kernel: Any) -> dict[str, Any]:
+def get_compile_options(kernel: Any, compute_dtype: torch.dtype) -> dict[str, Any]:
     """Fused multiply-add is explicit because Triton's default for it depends on the version."""
     name = kernel.__name__
     return {
         "num_warps": _WARP_COUNTS.get(name, 4),
-        "maxnreg": _MAX_REGISTERS.get(name),
+        "maxnreg": _MAX_REGISTERS.get((name, compute_dtype)),
         "enable_fp_fusion": name not in _UNFUSED_KERNELS,
     }
 
 
-def _compile_and_launch(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> Any:
+def _compile_and_launch(
+    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], compute_dtype: torch.dtype
+) -> Any:
     """Returns the compiled kernel."""
     try:
-        return kernel[grid](*arguments, **get_compile_options(kernel))
+        return kernel[grid](*arguments, **get_compile_options(kernel, compute_dtype))
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
         if not any(
@@ -71,7 +78,8 @@ def _upload_tables(
 ) -> tuple[Upload, Layout]:
     layout = _get_layout(operators, writes_weights, device)
     rows = layout.rows.copy()
-    rows[:, :4] = np.frombuffer(addresses, np.int64).reshape(-1, 4)
+    # The third column is the address of a block, which only the CPU uses.
+    rows[:, :GROUPS] = np.frombuffer(addresses, np.int64).reshape(-1, 4)[:, [0, 1, 3]]
     return Upload([rows], device), layout
 
 
@@ -121,18 +129,20 @@ class _Launcher:
         if compiled_kernel := self.compiled_kernels.get(key):
             compiled_kernel[grid](*arguments)
         else:
-            self.compiled_kernels[key] = _compile_and_launch(kernel, grid, arguments)
+            self.compiled_kernels[key] = _compile_and_launch(
+                kernel, grid, arguments, self.workspace.dtype
+            )
 
     def run_schedule(self) -> None:
         config, grids = self.config, self.grids
         self.start_searches(0)
+        self.launch(matrices.measure_scale, grids.matrix_chunks, self.dtype)
         for iteration, action in enumerate(config.schedule):
             self.iterate(iteration)
             if action != CONTINUE:
                 self.evaluate_searches(iteration + 1)
-            if action == TEST_OR_CLIP:
+            if action == TEST_OR_CLIP and len(grids.gradient_chunks):
                 self.launch(vectors.prepare_clipping, grids.vector_blocks, iteration + 1)
-                self.clip_matrices(iteration + 1)
                 self.clip_convolutions(iteration + 1)
                 self.start_searches(iteration + 1)
         results = self.out.groups, self.out.norms
@@ -145,12 +155,16 @@ class _Launcher:
 
     def iterate(self, iteration: int) -> None:
         grids, position = self.grids, (iteration, self.config.max_iterations)
+        if iteration < self.config.max_iterations:  # A matrix has only one search.
+            arguments = iteration, self.dtype
+            self.launch(matrices.multiply_bands, grids.bands, *arguments)
+            self.launch(matrices.multiply_wide_forward, grids.wide_forward_tiles, *arguments)
+            self.launch(matrices.multiply_wide_adjoint, grids.wide_adjoint_tiles, *arguments)
         tiling = *position, self.dtype, self.tile_pixels
-        self.launch(products.multiply_forward, grids.forward_tiles, *tiling)
-        self.launch(products.multiply_adjoint, grids.adjoint_tiles, *tiling)
+        self.launch(convolutions.multiply_forward, grids.forward_tiles, *tiling)
+        self.launch(convolutions.multiply_adjoint, grids.adjoint_tiles, *tiling)
         self.launch(depthwise.multiply_depthwise, grids.depthwise_strips, *position, self.dtype)
-        self.launch(vectors.fold_columns, grids.vector_blocks, *position)
-        self.launch(vectors.orthogonalize_vector, grids.vector_blocks, *position)
+        self.launch(vectors.extend_basis, grids.basis_blocks, *position)
 
     def evaluate_searches(self, iteration: int) -> None:
         config = self.config
@@ -163,23 +177,11 @@ class _Launcher:
             size, variant=size,
         )  # fmt: skip
 
-    def clip_matrices(self, iteration: int) -> None:
-        grids, step_count, dtype = self.grids, self.config.step_count, self.dtype
-        if not len(grids.update_tiles):
-            return
-        for power in range(self.limits.refresh_iterations):
-            position = iteration, power
-            self.launch(clip_matrix.multiply_block, grids.row_tiles, *position, step_count, dtype)
-            self.launch(clip_matrix.orthonormalize_image, grids.matrices, *position)
-            self.launch(clip_matrix.update_block, grids.column_tiles, *position, dtype)
-        self.launch(clip_matrix.shrink_block, grids.matrices, iteration, self.caps)
-        self.launch(clip_matrix.subtract_block, grids.update_tiles, iteration, step_count, dtype)
-
     def clip_convolutions(self, iteration: int) -> None:
         grids, config, dtype = self.grids, self.config, self.dtype
         if len(grids.gradient_tiles):  # With one iteration, only searches that start now take part.
             tiling = iteration, 1, dtype, self.tile_pixels
-            self.launch(products.multiply_forward, grids.forward_tiles, *tiling)
+            self.launch(convolutions.multiply_forward, grids.forward_tiles, *tiling)
             self.launch(clip_convolution.fold_gradient, grids.gradient_tiles, iteration)
         self.launch(depthwise.fold_depthwise_gradient, grids.gradient_strips, iteration, dtype)
         self.launch(clip_convolution.measure_gradient, grids.gradient_chunks, iteration, dtype)

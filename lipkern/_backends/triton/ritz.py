@@ -5,7 +5,16 @@ import triton.language as tl
 
 from ..reference.tracking import BELOW_CAP
 from . import table as fields
-from .table import DONE, LIMITS, LIMITS_64, Program, get_region, get_search_iteration, load_program
+from .table import (
+    DONE,
+    LIMITS,
+    LIMITS_64,
+    Program,
+    get_region,
+    get_search_iteration,
+    load_field,
+    load_program,
+)
 from .vectors import compute_vector_norm, safe_divide
 
 _BELOW_CAP = tl.constexpr(BELOW_CAP)
@@ -97,7 +106,8 @@ def evaluate_search(
     is_writable = exceeds & (tl.load(skip) == 0)
     remainder = tl.where(exceeds, first_norm - cap, 0.0) * tl.full((), remainder_share, dtype)
     max_excess = tl.minimum(remainder, cap * LIMITS.value.max_remainder)
-    needs_clipping = is_writable & (next_clip > 0) & (norm - cap > max_excess)
+    is_clippable = (next_clip > 0) & (load_field(program, fields.IS_CLIPPABLE) != 0)
+    needs_clipping = is_writable & is_clippable & (norm - cap > max_excess)
     bound = safe_divide(tl.where(exceeds, norm, cap) * (1 + tl.full((), tolerance, dtype)), scale)
     has_grown = _has_grown(program, length, last_beta, bound * bound)
     is_done = tl.where(is_valid, has_grown | (length == max_iterations), True)
@@ -109,8 +119,6 @@ def evaluate_search(
     tl.store(get_region(program, fields.START), start)
     tl.store(get_region(program, fields.LENGTH), length.to(dtype))
     tl.store(get_region(program, fields.ESTIMATE), norm)
-    is_refreshed = (elapsed < iteration) | (norm > cap * LIMITS.value.refresh_ratio)
-    tl.store(get_region(program, fields.IS_REFRESHED), is_refreshed.to(dtype))
     factor = tl.where(is_writable, safe_divide(cap, norm) * _BELOW_CAP, 1.0)
     tl.store(get_region(program, fields.FACTOR), factor)
     # NaN coefficients keep the stored vector.

@@ -2,8 +2,10 @@
 
 Triton cannot index its arguments at run time, so each layer is a row of int64 fields in `table`,
 and each program reads its layer, group and tile from its row of `programs`.
+Loops with a run-time bound are `while` loops, since Triton 3.6's interpreter cannot run the others.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,31 +15,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._C import MAX_BLOCK_ROWS
 from ..._core.linear_operator import Operator, upload_window_tables
 from ..._utils.upload import Upload
 from ..lanczos_config import get_limits
 
 (
     # The extension reports these, which are updated whenever a tensor's address changes.
-    WEIGHT, VECTOR, BLOCK, CHANNELS_LAST,
-    GROUPS, ROWS, CHANNELS, TAPS, INPUTS, OUTPUTS, BLOCK_ROWS,
-    # The addresses of the pixel tables are 0 for a plain matrix.
+    WEIGHT, VECTOR, CHANNELS_LAST,
+    GROUPS, ROWS, CHANNELS, TAPS, INPUTS, OUTPUTS,
+    # The addresses of the pixel tables, and the number of the scatter table's rows, are 0 for a
+    # plain matrix.
     GATHER, SCATTER, SLOTS,
     # Each product's reduction is divided into splits, which later programs sum in order.
     FORWARD_SPLIT_SIZE, FORWARD_SPLITS, ADJOINT_SPLIT_SIZE, ADJOINT_SPLITS,
     GRADIENT_SPLIT_SIZE, GRADIENT_SPLITS,
+    # The width of the tile that holds whole rows of a plain matrix.
+    BAND_WIDTH,
+    # Whether gradient steps clip the layer. Any other layer is only scaled.
+    IS_CLIPPABLE,
     # The index of the layer's first group among the groups of all layers.
     FIRST_GROUP,
     # The workspace stride between iterations of the regions from BASIS on.
     ITERATION_STRIDE,
-    # The other fields are the offsets of regions in the workspace. The first five regions hold the
-    # iteration at which a group's search starts, that search's length, the group's norm, the factor
-    # that ends its projection, and whether its block is refreshed.
-    START, LENGTH, ESTIMATE, FACTOR, IS_REFRESHED,
-    SCALE, IMAGE, COLUMNS, GRADIENT, GRADIENT_SQUARES, GRADIENT_DOTS, BLOCK_IMAGE, GRAMS, MIXING,
-    BASIS, SQUARES, DOTS, ALPHA, NORM, COEFFICIENT,
-) = map(tl.constexpr, range(42))  # fmt: skip
+    # The other fields are the offsets of regions in the workspace. The first four regions hold the
+    # iteration at which a group's search starts, that search's length, the group's norm, and the
+    # factor that ends its projection.
+    START, LENGTH, ESTIMATE, FACTOR,
+    SCALE, IMAGE, COLUMNS, DOTS, GRADIENT, GRADIENT_SQUARES, GRADIENT_DOTS,
+    BASIS, SQUARES, ALPHA, NORM, COEFFICIENT,
+) = map(tl.constexpr, range(38))  # fmt: skip
 # A region's size for one group follows its offset by this many fields.
 REGION_COUNT = COEFFICIENT + 1 - START
 
@@ -52,15 +58,24 @@ TILE_ROWS, TILE_TERMS = map(tl.constexpr, (64, 32))
 MAX_SPLITS = tl.constexpr(4)
 # Output pixels of a depthwise layer per program.
 STRIP_SIZE = tl.constexpr(256)
-# A matrix's tiles, rows by columns. Each keeps 8 KB of loads in flight.
-FORWARD_ROWS, FORWARD_COLUMNS = map(tl.constexpr, (8, 256))
-ADJOINT_ROWS, ADJOINT_COLUMNS = map(tl.constexpr, (32, 64))
-# Elements of a vector per program.
+# A band's tile has this many elements in whole rows, which is 32 for each thread of 8 warps.
+MAX_BAND_WIDTH = tl.constexpr(8192)
+# A band has a multiple of this many rows. Its partial sum costs the traffic of two more rows.
+BAND_ROWS = tl.constexpr(32)
+# More bands of one matrix add parallelism, but `extend_basis` sums them serially.
+_MAX_BANDS = 256
+# The tile of a matrix whose rows exceed MAX_BAND_WIDTH, and the limit on either product's splits.
+WIDE_ROWS, WIDE_COLUMNS, MAX_WIDE_SPLITS = map(tl.constexpr, (16, 256, 16))
+# Elements of a vector per block.
 BLOCK_SIZE = tl.constexpr(512)
+# Each program of `extend_basis` reads all of DOTS and SQUARES, so a group has at most this many.
+MAX_BASIS_PROGRAMS = tl.constexpr(1024)
 # Elements of a weight per program.
 CHUNK_SIZE = tl.constexpr(2048)
-# A stored block is padded to this many rows.
-RANK = tl.constexpr(MAX_BLOCK_ROWS)
+# The size of the widest load and store.
+VECTOR_BYTES = tl.constexpr(16)
+# Each layer's part of a region starts at a multiple of this many elements, so it is aligned.
+REGION_ALIGNMENT = tl.constexpr(VECTOR_BYTES.value // torch.float32.itemsize)
 
 
 class Program(NamedTuple):
@@ -96,8 +111,9 @@ def load_pointer(program: Program, field: tl.constexpr, dtype: tl.constexpr) -> 
 
 @triton.jit
 def get_region(program: Program, region: tl.constexpr, iteration: tl.tensor = 0) -> tl.tensor:
-    """A pointer to the group's part of `region`. Outside IMAGE to DOTS, that is one element."""
-    size = 1 if region < IMAGE or region > DOTS else tl.load(program.layer + REGION_COUNT + region)
+    """A pointer to the group's part of `region`. Outside IMAGE to SQUARES, it is one element."""
+    is_scalar: tl.constexpr = region < IMAGE or region > SQUARES
+    size = 1 if is_scalar else tl.load(program.layer + REGION_COUNT + region)
     offset = tl.load(program.layer + region) + program.group * size
     return program.workspace + offset + iteration * tl.load(program.layer + ITERATION_STRIDE)
 
@@ -117,11 +133,46 @@ def get_width(program: Program) -> tl.tensor:
     return load_field(program, CHANNELS) * load_field(program, TAPS)
 
 
+@triton.jit
+def get_split(program: Program, field: tl.constexpr, count: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The start and end of the program's split of `count` terms, whose size is in `field`."""
+    split_size = load_field(program, field)
+    start = program.split * split_size
+    return start, tl.minimum(start + split_size, count)
+
+
+@triton.jit
+def align_pointer(pointer: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """Returns `pointer`, with the hint, if ALIGNED, that it is a multiple of VECTOR_BYTES.
+
+    The rounding makes a false hint fail in the interpreter too. It also gives the hint an operation
+    of its own, which a branch without ALIGNED cannot share.
+    """
+    if ALIGNED:
+        pointer = (pointer.to(tl.int64) // VECTOR_BYTES * VECTOR_BYTES).to(pointer.dtype)
+        pointer = tl.multiple_of(pointer, VECTOR_BYTES)
+    return pointer
+
+
+@triton.jit
+def align_count(count: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """As `align_pointer`, for the size of `count` elements of DTYPE."""
+    LANES: tl.constexpr = VECTOR_BYTES * 8 // DTYPE.primitive_bitwidth
+    if ALIGNED:
+        count = count // LANES * LANES
+    return count
+
+
 class Grids(NamedTuple):
     """The `programs` of each kind of launch."""
 
     groups: Tensor
     vector_blocks: Tensor
+    basis_blocks: Tensor
+    matrix_chunks: Tensor
+    bands: Tensor
+    wide_forward_tiles: Tensor
+    wide_adjoint_tiles: Tensor
     forward_tiles: Tensor
     adjoint_tiles: Tensor
     depthwise_strips: Tensor
@@ -129,10 +180,6 @@ class Grids(NamedTuple):
     gradient_tiles: Tensor
     gradient_strips: Tensor
     gradient_chunks: Tensor
-    matrices: Tensor
-    row_tiles: Tensor
-    column_tiles: Tensor
-    update_tiles: Tensor
 
 
 class Layout(NamedTuple):
@@ -174,51 +221,85 @@ def _select_tile_pixels(operators: Sequence[Operator]) -> int:
             for op in convolutions
         )
 
-    return 1 if not convolutions else 16 if count_steps(16) < 1.4 * count_steps(32) else 32
+    return 16 if count_steps(16) < 1.4 * count_steps(32) else 32
 
 
-def _plan_search(op: Operator, row: np.ndarray, tile_pixels: int) -> _Shapes:
-    """Writes the splits and region sizes of the Lanczos iteration into `row`."""
+def _round_up[T: (int, np.ndarray)](size: T) -> T:
+    return -(-size // REGION_ALIGNMENT.value) * REGION_ALIGNMENT.value
+
+
+def _count_chunks(op: Operator) -> int:
+    return triton.cdiv(op.rows * op.channels * op.taps, CHUNK_SIZE.value)
+
+
+def _plan_matrix(op: Operator, row: np.ndarray) -> _Shapes:
+    """Writes the splits and region sizes of a plain matrix's products into `row`."""
+    width, sizes = op.channels, row[REGION_COUNT:]
+    shapes = {"matrix_chunks": (1, _count_chunks(op), 1)}
+    if width <= MAX_BAND_WIDTH.value:
+        min_width = MAX_BAND_WIDTH.value // BAND_ROWS.value
+        row[BAND_WIDTH] = triton.next_power_of_2(max(width, min_width))
+        forward, adjoint = (0, 0), _split_reduction(op.rows, BAND_ROWS.value, _MAX_BANDS)
+        shapes["bands"] = dot_shape = adjoint[1], 1, 1
+    else:
+        forward = _split_reduction(width, 1024, MAX_WIDE_SPLITS.value)
+        adjoint = _split_reduction(op.rows, 256, MAX_WIDE_SPLITS.value)
+        dot_shape = adjoint[1], triton.cdiv(width, WIDE_COLUMNS.value), 1
+        shapes["wide_forward_tiles"] = forward[1], triton.cdiv(op.rows, WIDE_ROWS.value), 1
+        shapes["wide_adjoint_tiles"] = dot_shape
+    row[FORWARD_SPLIT_SIZE:GRADIENT_SPLIT_SIZE] = *forward, *adjoint
+    sizes[IMAGE], sizes[COLUMNS] = forward[1] * op.rows, adjoint[1] * _round_up(width)
+    sizes[DOTS] = math.prod(dot_shape)
+    return shapes
+
+
+def _plan_convolution(op: Operator, row: np.ndarray, tile_pixels: int) -> _Shapes:
+    """Writes the splits and region sizes of a convolution's products into `row`."""
     width, sizes = op.channels * op.taps, row[REGION_COUNT:]
-    sizes[START:IMAGE] = sizes[ALPHA:] = 1
-    sizes[BASIS] = vector_size = op.channels * op.inputs
-    sizes[SQUARES] = sizes[DOTS] = block_count = max(1, triton.cdiv(vector_size, BLOCK_SIZE.value))
-    shapes = {"groups": (1, 1, 1), "vector_blocks": (1, block_count, 1)}
     if _is_depthwise(op):
         forward, adjoint = (0, 0), (1, 1)
-        shapes["depthwise_strips"] = 1, triton.cdiv(op.outputs, STRIP_SIZE.value), 1
-    elif op.window:
+        dot_shape = 1, triton.cdiv(op.outputs, STRIP_SIZE.value), 1
+        shapes = {"depthwise_strips": dot_shape}
+    else:
         # With few pixels there are few tiles, so splits provide the GPU's occupancy.
         pixel_tiles = triton.cdiv(op.outputs, tile_pixels)
         forward = _split_reduction(width, 256, min(max(16 // pixel_tiles, 1), MAX_SPLITS.value))
         adjoint = _split_reduction(op.rows, 1024, 4)
+        dot_shape = adjoint[1], triton.cdiv(width, TILE_ROWS.value), pixel_tiles
+        shapes = {"adjoint_tiles": dot_shape}
         shapes["forward_tiles"] = forward[1], triton.cdiv(op.rows, TILE_ROWS.value), pixel_tiles
-        shapes["adjoint_tiles"] = adjoint[1], triton.cdiv(width, TILE_ROWS.value), pixel_tiles
-    else:
-        forward, adjoint = _split_reduction(width, 1024, 32), _split_reduction(op.rows, 256, 32)
-        shapes["forward_tiles"] = forward[1], triton.cdiv(op.rows, FORWARD_ROWS.value), 1
-        shapes["adjoint_tiles"] = adjoint[1], triton.cdiv(width, ADJOINT_COLUMNS.value), 1
     row[FORWARD_SPLIT_SIZE:GRADIENT_SPLIT_SIZE] = *forward, *adjoint
     sizes[IMAGE] = forward[1] * op.rows * op.outputs
     sizes[COLUMNS] = adjoint[1] * width * op.outputs
+    sizes[DOTS] = math.prod(dot_shape)
     return shapes
+
+
+def _plan_search(op: Operator, row: np.ndarray, tile_pixels: int) -> _Shapes:
+    """Writes the splits and region sizes of the Lanczos iteration into `row`."""
+    sizes = row[REGION_COUNT:]
+    sizes[START:IMAGE] = sizes[ALPHA:] = 1
+    sizes[BASIS] = vector_size = op.channels * op.inputs
+    sizes[SQUARES] = block_count = max(1, triton.cdiv(vector_size, BLOCK_SIZE.value))
+    shapes = {"groups": (1, 1, 1), "vector_blocks": (1, block_count, 1)}
+    shapes["basis_blocks"] = 1, min(block_count, MAX_BASIS_PROGRAMS.value), 1
+    return shapes | (
+        _plan_convolution(op, row, tile_pixels) if op.window else _plan_matrix(op, row)
+    )
 
 
 def _plan_clipping(op: Operator, row: np.ndarray) -> _Shapes:
     """Writes the splits and region sizes of the clipping into `row`."""
-    width, sizes = op.channels * op.taps, row[REGION_COUNT:]
-    chunk_count = triton.cdiv(op.rows * width, CHUNK_SIZE.value)
-    row_tiles, column_tiles = (triton.cdiv(n, TILE_ROWS.value) for n in (op.rows, width))
+    width, sizes, chunk_count = op.channels * op.taps, row[REGION_COUNT:], _count_chunks(op)
     shapes = {"weight_chunks": (1, chunk_count, 1)}
     if op.is_matrix:
-        sizes[BLOCK_IMAGE], sizes[MIXING] = op.rows * RANK.value, RANK.value**2
-        sizes[GRAMS] = max(row_tiles, column_tiles) * RANK.value**2
-        shapes["matrices"], shapes["update_tiles"] = (1, 1, 1), (1, row_tiles, column_tiles)
-        return shapes | {"row_tiles": (1, row_tiles, 1), "column_tiles": (1, column_tiles, 1)}
+        return shapes
+    row[IS_CLIPPABLE] = True
     if _is_depthwise(op):
         split_size, splits = STRIP_SIZE.value, triton.cdiv(op.outputs, STRIP_SIZE.value)
         shapes["gradient_strips"] = 1, splits, 1
     else:
+        row_tiles = triton.cdiv(op.rows, TILE_ROWS.value)
         term_tiles = triton.cdiv(width, TILE_TERMS.value)
         max_splits = max(128 // max(row_tiles * term_tiles, 1), 1)
         split_size, splits = _split_reduction(op.outputs, 256, max_splits)
@@ -246,7 +327,7 @@ def compute_layout(
     rows = np.zeros((len(operators), START + 2 * REGION_COUNT), np.int64)
     tile_pixels, uploads, shapes = _select_tile_pixels(operators), set(), []
     for row, op in zip(rows, operators, strict=True):
-        row[GROUPS:GATHER] = *op[:6], op.block_rows
+        row[GROUPS:GATHER] = op[:6]
         if op.window:
             uploads.add(window_tables := upload_window_tables(op.window, device))
             gather, scatter = window_tables.tables
@@ -256,7 +337,7 @@ def compute_layout(
 
     groups = rows[:, GROUPS]
     rows[:, FIRST_GROUP] = groups.cumsum() - groups
-    sizes = rows[:, START + REGION_COUNT :].T * groups
+    sizes = _round_up(rows[:, START + REGION_COUNT :].T * groups)
     rows[:, START : START + REGION_COUNT] = (sizes.cumsum().reshape(sizes.shape) - sizes).T
     fixed_size = int(rows[0, BASIS])
     rows[:, ITERATION_STRIDE] = iteration_stride = int(sizes.sum()) - fixed_size

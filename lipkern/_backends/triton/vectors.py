@@ -12,9 +12,12 @@ from .table import (
     BLOCK_SIZE,
     LIMITS,
     LIMITS_64,
+    REGION_ALIGNMENT,
     Program,
+    align_pointer,
     get_region,
     get_search_iteration,
+    get_width,
     load_field,
     load_pointer,
     load_program,
@@ -40,12 +43,12 @@ def restrict_mask(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
 def sum_partials(program: Program, region: tl.constexpr, iteration: tl.tensor) -> tl.tensor:
     values = get_region(program, region, iteration)
     count = load_field(program, fields.REGION_COUNT + region)
-    total = tl.zeros((128,), values.dtype.element_ty)
+    total = tl.zeros((BLOCK_SIZE,), values.dtype.element_ty)
     start = 0
     while start < count:
-        index = start + tl.arange(0, 128)
+        index = start + tl.arange(0, BLOCK_SIZE)
         total += tl.load(values + index, index < count, 0.0)
-        start += 128
+        start += BLOCK_SIZE
     return tl.sum(total)
 
 
@@ -115,77 +118,90 @@ def initialize_basis(
     tl.store(get_region(program, fields.SCALE), 0.0, program.tile == 0)
 
 
-@triton.jit(do_not_specialize=["iteration", "max_iterations"])
-def fold_columns(
-    table: tl.tensor,
-    programs: tl.tensor,
-    workspace: tl.tensor,
-    iteration: tl.tensor,
-    max_iterations: tl.tensor,
-) -> None:
-    """Sums, for each input pixel, the columns that read it."""
-    program = load_program(table, programs, workspace)
-    offset, _, mask = _locate_block(program)
-    iteration = get_search_iteration(program, iteration)
-    if (iteration < 0) | (iteration >= max_iterations):
-        return
+@triton.jit
+def get_band_stride(program: Program) -> tl.tensor:
+    """The stride of a plain matrix's partial sums in COLUMNS, which are padded with zeros."""
+    return (get_width(program) + (REGION_ALIGNMENT - 1)) // REGION_ALIGNMENT * REGION_ALIGNMENT
+
+
+@triton.jit
+def _add_bands(program: Program, offset: tl.tensor) -> tl.tensor:
+    """Sums a plain matrix's partial sums."""
+    STEP: tl.constexpr = 8
+    splits, stride = load_field(program, fields.ADJOINT_SPLITS), get_band_stride(program)
+    columns = align_pointer(get_region(program, fields.COLUMNS), True) + offset[None, :]
+    z = tl.zeros((BLOCK_SIZE,), columns.dtype.element_ty)
+    start = 0
+    while start < splits:
+        split = (start + tl.arange(0, STEP)).to(tl.int64)[:, None]
+        mask = (split < splits) & (offset < stride)[None, :]
+        z += tl.sum(tl.load(columns + split * stride, mask, 0.0), 0)
+        start += STEP
+    return z
+
+
+@triton.jit
+def _fold_columns(program: Program, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Sums, for each input pixel of a convolution, the columns that read it."""
     inputs = load_field(program, fields.INPUTS)
-    slots = load_field(program, fields.SLOTS)
     splits = load_field(program, fields.ADJOINT_SPLITS)
     channel_stride = load_field(program, fields.TAPS) * load_field(program, fields.OUTPUTS)
     split_stride = load_field(program, fields.CHANNELS).to(tl.int64) * channel_stride
     columns = get_region(program, fields.COLUMNS) + (offset // inputs).to(tl.int64) * channel_stride
     scatter = load_pointer(program, fields.SCATTER, tl.int32) + offset % inputs
 
-    z = tl.zeros((BLOCK_SIZE,), workspace.dtype.element_ty)
-    terms = splits * tl.maximum(slots, 1)
+    z = tl.zeros((BLOCK_SIZE,), columns.dtype.element_ty)
+    terms = splits * load_field(program, fields.SLOTS)
     start = 0
     while start < terms:
         for term in tl.static_range(4):  # Unrolled, so that the loads overlap.
-            term_mask = restrict_mask(mask, start + term < terms)
-            slot = ((start + term) // splits).to(tl.int64)
-            source = tl.load(scatter + slot * inputs, restrict_mask(term_mask, slots > 0), 0)
-            split = (start + term) % splits
-            z += tl.load(columns + split * split_stride + source, term_mask & (source >= 0), 0.0)
+            slot, split = ((start + term) // splits).to(tl.int64), (start + term) % splits
+            source = tl.load(scatter + slot * inputs, restrict_mask(mask, start + term < terms), -1)
+            z += tl.load(columns + split * split_stride + source, source >= 0, 0.0)
         start += 4
-
-    norm = compute_vector_norm(program, iteration)
-    z *= safe_divide(1.0, norm)
-    q = tl.load(get_region(program, fields.BASIS, iteration) + offset, mask, 0.0)
-    q *= safe_divide(1.0, norm)
-    tl.store(get_region(program, fields.BASIS, iteration + 1) + offset, z, mask)
-    tl.store(get_region(program, fields.DOTS, iteration) + program.tile, tl.sum(z * q))
-    tl.store(get_region(program, fields.NORM, iteration), norm, program.tile == 0)
+    return z
 
 
 @triton.jit(do_not_specialize=["iteration", "max_iterations"])
-def orthogonalize_vector(
+def extend_basis(
     table: tl.tensor,
     programs: tl.tensor,
     workspace: tl.tensor,
     iteration: tl.tensor,
     max_iterations: tl.tensor,
 ) -> None:
+    """Sums z = AᵀA q from COLUMNS, and orthogonalises it against the last two basis vectors.
+
+    The products stored the terms of z · q in DOTS, so this needs no reduction over z.
+    """
     program = load_program(table, programs, workspace)
     iteration = get_search_iteration(program, iteration)
     if (iteration < 0) | (iteration >= max_iterations):
         return
-    offset, _, mask = _locate_block(program)
-    alpha = sum_partials(program, fields.DOTS, iteration)
-    beta = tl.load(get_region(program, fields.NORM, iteration))
+    beta = compute_vector_norm(program, iteration)
+    inverse_beta = safe_divide(1.0, beta)
+    alpha = sum_partials(program, fields.DOTS, 0) * inverse_beta * inverse_beta
     previous_beta = tl.load(get_region(program, fields.NORM, iteration - 1), iteration > 0, 0.0)
-    z = get_region(program, fields.BASIS, iteration + 1) + offset
-    q = tl.load(get_region(program, fields.BASIS, iteration) + offset, mask, 0.0)
-    previous_pointers = get_region(program, fields.BASIS, iteration - 1) + offset
-    remainder = tl.load(z, mask, 0.0) - safe_divide(alpha, beta) * q
-    previous_q = tl.load(previous_pointers, restrict_mask(mask, iteration > 0), 0.0)
-    remainder -= safe_divide(beta, previous_beta) * previous_q
-    tl.store(z, remainder, mask)
-    tl.store(
-        get_region(program, fields.SQUARES, iteration + 1) + program.tile,
-        tl.sum(remainder * remainder),
-    )
+    tl.store(get_region(program, fields.NORM, iteration), beta, program.tile == 0)
     tl.store(get_region(program, fields.ALPHA, iteration), alpha, program.tile == 0)
+
+    size, block = load_field(program, fields.REGION_COUNT + fields.BASIS), program.tile
+    while block < load_field(program, fields.REGION_COUNT + fields.SQUARES):
+        offset = block * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+        mask = offset < size
+        if load_field(program, fields.SLOTS) == 0:
+            z = _add_bands(program, offset)
+        else:
+            z = _fold_columns(program, offset, mask)
+        q = tl.load(get_region(program, fields.BASIS, iteration) + offset, mask, 0.0)
+        previous_pointers = get_region(program, fields.BASIS, iteration - 1) + offset
+        previous_q = tl.load(previous_pointers, restrict_mask(mask, iteration > 0), 0.0)
+        remainder = z * inverse_beta - alpha * inverse_beta * q
+        remainder -= safe_divide(beta, previous_beta) * previous_q
+        tl.store(get_region(program, fields.BASIS, iteration + 1) + offset, remainder, mask)
+        squares = get_region(program, fields.SQUARES, iteration + 1)
+        tl.store(squares + block, tl.sum(remainder * remainder))
+        block += fields.MAX_BASIS_PROGRAMS
 
 
 @triton.jit

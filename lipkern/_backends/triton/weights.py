@@ -1,18 +1,40 @@
-"""Writing weights: their rounding, and the scaling that ends a projection."""
+"""Accessing weights: their alignment, their rounding, and the scaling that ends a projection."""
 
 import triton
 import triton.language as tl
 
 from . import table as fields
-from .table import CHUNK_SIZE, Program, get_region, get_width, load_pointer, load_program
+from .table import (
+    CHUNK_SIZE,
+    VECTOR_BYTES,
+    Program,
+    align_count,
+    align_pointer,
+    get_region,
+    get_width,
+    load_pointer,
+    load_program,
+)
 from .vectors import hash_indices
 
 
 @triton.jit
-def get_weight(program: Program, DTYPE: tl.constexpr) -> tl.tensor:
+def get_weight(program: Program, DTYPE: tl.constexpr, ALIGNED: tl.constexpr = False) -> tl.tensor:
     """A pointer to the group's weight."""
     size = tl.load(program.layer + fields.ROWS) * get_width(program)
-    return load_pointer(program, fields.WEIGHT, DTYPE) + program.group * size
+    return align_pointer(
+        load_pointer(program, fields.WEIGHT, DTYPE) + program.group * size, ALIGNED
+    )
+
+
+@triton.jit
+def is_aligned(program: Program, DTYPE: tl.constexpr) -> tl.tensor:
+    """1 if every row of the layer's weight starts at a multiple of VECTOR_BYTES, and otherwise 0.
+
+    A kernel has one branch for each value, which it passes on as the constant ALIGNED.
+    """
+    row_bytes = get_width(program).to(tl.int64) * (DTYPE.primitive_bitwidth // 8)
+    return ((tl.load(program.layer + fields.WEIGHT) | row_bytes) % VECTOR_BYTES == 0).to(tl.int32)
 
 
 @triton.jit
@@ -30,18 +52,23 @@ def _round_to_dtype(values: tl.tensor, dither: tl.tensor, DTYPE: tl.constexpr) -
 
 @triton.jit
 def subtract_from_weight(
-    weight: tl.tensor, offset: tl.tensor, mask: tl.tensor, change: tl.tensor, key: tl.tensor
+    weight: tl.tensor, index: tl.tensor, mask: tl.tensor, change: tl.tensor, key: tl.tensor
 ) -> None:
-    """A change to a 16-bit weight is often below its spacing, so it rounds stochastically."""
-    values = tl.load(weight + offset, mask, 0.0).to(change.dtype) - change
-    dither = (hash_indices(offset, key ^ 0x55555555) >> 16).to(tl.float32) * 2.0**-16
-    tl.store(weight + offset, _round_to_dtype(values, dither, weight.dtype.element_ty), mask)
+    """A change to a 16-bit weight is often below its spacing, so it rounds stochastically.
+
+    `index` is the index in the layer of each element that `weight` points to.
+    """
+    values = tl.load(weight, mask, 0.0).to(change.dtype) - change
+    dither = (hash_indices(index, key ^ 0x55555555) >> 16).to(tl.float32) * 2.0**-16
+    tl.store(weight, _round_to_dtype(values, dither, weight.dtype.element_ty), mask)
 
 
 @triton.jit
-def locate_chunk(program: Program) -> tuple[tl.tensor, ...]:
+def locate_chunk(
+    program: Program, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """The size of the group's weight, and the offsets of the program's chunk in it."""
-    size = tl.load(program.layer + fields.ROWS) * get_width(program)
+    size = align_count(tl.load(program.layer + fields.ROWS) * get_width(program), DTYPE, ALIGNED)
     return size, program.tile.to(tl.int64) * CHUNK_SIZE + tl.arange(0, CHUNK_SIZE)
 
 
@@ -53,7 +80,9 @@ def scale_groups(
     factor = tl.load(get_region(program, fields.FACTOR))
     if factor == 1:
         return
-    size, element = locate_chunk(program)
-    weight = get_weight(program, WEIGHT_DTYPE) + element
-    values = tl.load(weight, element < size, 0.0).to(factor.dtype) * factor
-    tl.store(weight, _round_to_dtype(values, 0.0, WEIGHT_DTYPE), element < size)
+    for ALIGNED in tl.static_range(2):
+        if is_aligned(program, WEIGHT_DTYPE) == ALIGNED:
+            size, element = locate_chunk(program, WEIGHT_DTYPE, ALIGNED)
+            weight = get_weight(program, WEIGHT_DTYPE, ALIGNED) + element
+            values = tl.load(weight, element < size, 0.0).to(factor.dtype) * factor
+            tl.store(weight, _round_to_dtype(values, 0.0, WEIGHT_DTYPE), element < size)
