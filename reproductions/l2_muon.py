@@ -82,7 +82,9 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     matrix = matrix / matrix.norm().clamp(min=1e-7)
     for _ in range(5):
         gram = matrix @ matrix.T
-        matrix = matrix.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)
+        matrix = matrix.addmm(
+            gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445
+        )
     return matrix
 
 

@@ -41,14 +41,20 @@ class CostCounter(TorchDispatchMode):
         else:
             meta = tree_map_only(torch.Tensor, lambda x: x.to("meta"), args)
             allocate = lambda x: torch.zeros(x.shape, dtype=x.dtype)  # noqa: E731
-            outputs = tree_leaves(result := tree_map_only(torch.Tensor, allocate, func(*meta, **kwargs)))
+            outputs = tree_leaves(
+                result := tree_map_only(torch.Tensor, allocate, func(*meta, **kwargs))
+            )
         inputs = [x for x in tree_leaves(args[op in OVERWRITES :]) if isinstance(x, torch.Tensor)]
         self.byte_count += sum({x.data_ptr(): x.nbytes for x in inputs}.values())
         self.byte_count += sum(x.nbytes for x in outputs)
         self.launch_count += 1
         if "foreach" in op.__name__:
-            self.launch_count += math.ceil(sum(x.numel() for x in inputs) / MULTI_TENSOR_ELEMENTS) - 1
-            self.launch_count += 2 * (op is aten._foreach_norm)  # It clears and sums partial results.
+            self.launch_count += (
+                math.ceil(sum(x.numel() for x in inputs) / MULTI_TENSOR_ELEMENTS) - 1
+            )
+            self.launch_count += 2 * (
+                op is aten._foreach_norm
+            )  # It clears and sums partial results.
         if op is aten.baddbmm_:
             self.flop_count += 2 * args[0].numel() * args[1].shape[2]
         return result

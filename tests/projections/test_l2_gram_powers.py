@@ -135,7 +135,7 @@ def test_every_row_of_the_table_removes_the_excess():
     table = np.array(COEFFICIENTS)
     assert (np.diff(table[:, 0]) > 0).all()
     ratios = np.concatenate([np.linspace(0, 1, 4000), np.exp(-np.geomspace(1e-6, 1, 4000))])
-    gains = 1 - table[:, 1:] @ ratios ** 2 ** np.arange(1, 9)[:, None]
+    gains = 1 - table[:, 1:] @ ratios**2 ** np.arange(1, 9)[:, None]
     assert np.abs(table[:, :1] * ratios * gains).max() < 1.0011
     assert (table[:, 0] * np.abs(table[:, 1:]).sum(1)).max() < 8.0001
 

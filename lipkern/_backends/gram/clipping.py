@@ -158,7 +158,9 @@ class _CopiedMatrices(_Matrices):
         copy_tensors_(self.weights, self._view_as_weights(result))
 
 
-def _create_dither(matrices: Tensor, dtype: torch.dtype, caps: Tensor, step_count: Tensor) -> Tensor:
+def _create_dither(
+    matrices: Tensor, dtype: torch.dtype, caps: Tensor, step_count: Tensor
+) -> Tensor:
     """Returns 16 random bits for each element, from a product of hashes of its row and column.
 
     A change is often below a 16-bit weight's spacing, so it is rounded stochastically. Where the
