@@ -75,10 +75,7 @@ def pytest_itemcollected(item):
     for backend in (parameters[name] for name in BACKEND_PARAMETERS if name in parameters):
         if backend == "cuda":
             item.add_marker("gpu")
-        elif (
-            backend in [*ALL_BACKENDS, *L2_BACKENDS, "interpreter"]
-            and backend not in PRIMARY_BACKENDS
-        ):
+        elif backend in {*ALL_BACKENDS, *L2_BACKENDS, "interpreter"} - {*PRIMARY_BACKENDS}:
             item.add_marker("extended")
     if item.get_closest_marker("download"):
         item.add_marker("extended")

@@ -55,7 +55,7 @@ enum class Action : char { proceed, test, test_or_clip };
 struct LanczosLimits {
   double floor, resolution, growth, max_remainder, overshoot_share, max_step, block_jitter,
       refresh_ratio, refresh_jitter, ridge, max_shrinkage, sign_resolution, sign_error;
-  int squarings, refresh_iterations, min_block_clips;
+  int squarings, refresh_iterations, max_block_clips;
 };
 
 struct LanczosConfig {

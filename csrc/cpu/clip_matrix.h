@@ -38,6 +38,11 @@ class MatrixClipper {
     store_block(group);
   }
 
+  // Adds back what the last `clip` subtracted from `group`. `norm` is that call's.
+  void revert(const Group<T>& group, double norm, uint32_t key) {
+    subtract_product(group, S(-norm), ~key);
+  }
+
  private:
   static constexpr int kUpdateRows = 16;
 

@@ -33,11 +33,14 @@ class Solver {
     basis_.reserve((config_.max_iterations + 1) * (padded_ + kCacheLine));
     const Group<T> group{op, index, cap, threads};
     S* const stored = static_cast<S*>(op.vector) + index * size_;
-    double largest = 0, previous_norm = 0;
+    const double deferred_excess = cap * config_.min_deferred_excess;
+    double largest = 0, clipped_norm = 0;
     for (int first = 0, clip_count = 0;; ++clip_count) {
+      const bool is_last = op.can_defer && clip_count == config_.limits.max_block_clips;
+      const double remainder = std::max(get_remainder(largest, cap), is_last ? deferred_excess : 0);
       gram_.bind(group, /*allow_approximate=*/!config_.caps.empty());
       initialize_basis(op, stored, index * size_, get_key(first));
-      const Estimate estimate = search_in_range(group, first, largest);
+      const Estimate estimate = search_in_range(group, first, remainder);
       const bool is_valid = estimate.norm > 0 && std::isfinite(estimate.norm);
       const double reported =
           estimate.exceeds || !is_valid ? estimate.norm : std::min(estimate.norm, cap * kBelowCap);
@@ -46,21 +49,25 @@ class Solver {
       result[1] = S(estimate.ritz.residual);
       if (config_.skip || !is_valid) return false;
       store_ritz_vector(op, estimate.ritz, stored);
-      if (op.can_defer && clip_count >= config_.limits.min_block_clips &&
-          is_block_insufficient(estimate, previous_norm, largest, cap)) {
-        return true;
+      const bool fell_short =
+          op.can_defer && clip_count > 0 && estimate.exceeds &&
+          (estimate.needs_clipping || estimate.norm - cap > std::max(remainder, deferred_excess));
+      if (fell_short && clipped_norm <= cap * config_.limits.max_shrinkage) {
+        matrix_clipper_.revert(group, clipped_norm, get_key(first));
+      } else {
+        clipped_norm = estimate.norm;
       }
+      if (fell_short && (is_last || !estimate.needs_clipping)) return true;
       if (!estimate.needs_clipping) {
         if (estimate.exceeds && last_clip_ >= 0) group.scale(cap / estimate.norm * kBelowCap);
         return false;
       }
-      previous_norm = estimate.norm;
       const bool is_far = first > 0 || estimate.norm > cap * config_.limits.refresh_ratio;
       first = estimate.iteration + 1;
       if (ThinClipper<T>::accepts(op)) {
         ThinClipper<T>(group, estimate.norm).clip(get_key(first), config_.limits);
       } else if (op.block_rows) {
-        matrix_clipper_.clip(group, stored, is_far, estimate.norm, get_key(first), config_.limits);
+        matrix_clipper_.clip(group, stored, is_far, clipped_norm, get_key(first), config_.limits);
       } else {
         convolution_clipper_.clip(group, get_basis_vector(0), estimate.norm, get_key(first),
                                   config_);
@@ -88,32 +95,20 @@ class Solver {
                     cap * config_.limits.max_remainder);
   }
 
-  // Assumes that each remaining clipping divides the excess as the last one did.
-  bool is_block_insufficient(const Estimate& estimate, double previous_norm, double first_norm,
-                             double cap) const {
-    const auto remaining_clips = std::count(config_.schedule.begin() + estimate.iteration,
-                                            config_.schedule.end(), char(Action::test_or_clip));
-    const double excess = estimate.norm - cap, rate = std::min(excess / (previous_norm - cap), 1.);
-    const double limit =
-        std::max(get_remainder(first_norm, cap), cap * config_.min_deferred_excess);
-    return estimate.exceeds && excess * std::pow(rate, remaining_clips) > limit;
-  }
-
   // Most weights need no scaling, and finding a scale would cost a pass over them.
-  Estimate search_in_range(const Group<T>& group, int first, double first_norm) {
-    const Estimate estimate = search(first, group.cap, first_norm, 0);
+  Estimate search_in_range(const Group<T>& group, int first, double remainder) {
+    const Estimate estimate = search(first, group.cap, remainder, 0);
     if (!estimate.is_out_of_range) return estimate;
     const double scale = group.find_max_abs_weight();
     if (scale == 0 || !std::isfinite(scale)) return {{}, scale, first, false, false, false};
-    return search(first, group.cap, first_norm,
+    return search(first, group.cap, remainder,
                   std::max<double>(scale, std::numeric_limits<S>::min()));
   }
 
   // Iterates until the group is to be clipped or is done. If `known_scale` is 0, it tries 1.
-  Estimate search(int first, double cap, double first_norm, double known_scale) {
+  Estimate search(int first, double cap, double remainder, double known_scale) {
     const LanczosLimits& limits = config_.limits;
     const double scale = known_scale ? known_scale : 1;
-    const double remainder = get_remainder(first_norm, cap);
     Tridiagonal& t = tridiagonal_;
     t.size = 0;
     bool is_exhausted = false;

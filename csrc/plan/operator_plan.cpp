@@ -55,7 +55,7 @@ struct OperatorCall {
          get(limits, "block_jitter"), get(limits, "refresh_ratio"), get(limits, "refresh_jitter"),
          get(limits, "ridge"), get(limits, "max_shrinkage"), get(limits, "sign_resolution"),
          get(limits, "sign_error"), int(get(limits, "squarings")),
-         int(get(limits, "refresh_iterations")), int(get(limits, "min_block_clips"))},
+         int(get(limits, "refresh_iterations")), int(get(limits, "max_block_clips"))},
         TensorView(norms, {"norms"}).data,
         TensorView(groups, {"groups"}).data,
         is_deferred.data()};

@@ -92,7 +92,7 @@ class LanczosLimits(NamedTuple):
     refresh_ratio: float = 1.25
     """A block is refreshed if the norm is this far above the cap, or if a clipping fell short."""
     refresh_jitter: float = 0.3
-    refresh_iterations: int = 4
+    refresh_iterations: int = 12
     """Power iterations before a clipping, in place of one."""
     ridge: float = 1e-4
     """Added to the diagonal of a block's Gram matrix, relative to it."""
@@ -101,9 +101,11 @@ class LanczosLimits(NamedTuple):
     sign_resolution: float = 1e-3
     """The smallest relative eigenvalue whose sign the Newton-Schulz iteration determines."""
     sign_error: float = 1e-6
-    min_block_clips: int = 2
-    """After this many clippings, a matrix that the remaining ones will not bring to its cap is
-    deferred to Gram powers. The first clipping's block may be stale, so its progress says little.
+    max_block_clips: int = 2
+    """A matrix is deferred to Gram powers if this many clippings fall short of its cap.
+
+    Each of them is reverted, unless `max_shrinkage` limited it. A single clipping that reaches the
+    cap gives the nearest matrix, whereas a sequence of them accumulates their errors.
     """
 
 

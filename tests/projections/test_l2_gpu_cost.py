@@ -12,12 +12,13 @@ import lipkern
 from lipkern._backends.gram import clipping, polynomial
 from lipkern._backends.lanczos_config import TrackingOptions
 from lipkern._bench.models import MODELS
+from lipkern._projections import spectral
 from lipkern._utils import upload
 
 aten = torch.ops.aten
 ALLOCATIONS = (aten.empty, aten.new_empty, aten.empty_like)
-# These write their first argument without reading it.
-OVERWRITES = (aten.copy_, aten._foreach_copy_, aten.zero_, aten.baddbmm_)
+# These do not read their first argument.
+OVERWRITES = (aten.copy_, aten._foreach_copy_, aten.zero_, aten.baddbmm_, aten.new_zeros)
 # A multi-tensor launch has at most 320 blocks of 65,536 elements.
 MULTI_TENSOR_ELEMENTS = 320 * 65536
 
@@ -49,12 +50,10 @@ class CostCounter(TorchDispatchMode):
         self.byte_count += sum(x.nbytes for x in outputs)
         self.launch_count += 1
         if "foreach" in op.__name__:
-            self.launch_count += (
-                math.ceil(sum(x.numel() for x in inputs) / MULTI_TENSOR_ELEMENTS) - 1
-            )
-            self.launch_count += 2 * (
-                op is aten._foreach_norm
-            )  # It clears and sums partial results.
+            element_count = sum(x.numel() for x in inputs)
+            self.launch_count += math.ceil(element_count / MULTI_TENSOR_ELEMENTS) - 1
+        if op is aten._foreach_norm:  # It also clears and sums partial results.
+            self.launch_count += 2
         if op is aten.baddbmm_:
             self.flop_count += 2 * args[0].numel() * args[1].shape[2]
         return result
@@ -79,7 +78,7 @@ def test_gpt2_takes_at_most_150_launches_and_60_bytes_a_parameter(
     model, counter = build_gpt2(is_transposed), CostCounter()
 
     def count_scaling(*_):
-        """This kernel reads no weight that is less than three times its cap."""
+        """The scaling kernel reads no weight that is less than three times its cap."""
         counter.launch_count += 1
 
     def exclude_from_trace(module, name):
@@ -95,6 +94,7 @@ def test_gpt2_takes_at_most_150_launches_and_60_bytes_a_parameter(
     exclude_from_trace(polynomial, "_upload_tables")
     exclude_from_trace(upload, "_upload_values")
     monkeypatch.setattr(clipping, "scale_", count_scaling)
+    monkeypatch.setattr(spectral, "count_hits_", count_scaling)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     (batch,) = lipkern.Constraint(model, 1.0, 2)._get_current_plan().list_batches(None)
     for state in batch.states:

@@ -77,6 +77,7 @@ SPECTRA = {
     "evenly to 1.2": lambda m, _: join_ranges((m, 0, 1.2)),
     "one at 1.1": lambda m, _: join_ranges((1, 1.1, 1.1), (m - 1, 0, 0.9)),
     "two clusters": lambda m, _: join_ranges((m // 2, 1.1, 1.1), (m // 2, 0.95, 0.95)),
+    "one at 1.05": lambda m, _: join_ranges((1, 1.05, 1.05), (m - 1, 0, 1)),
     "all at 1.01": lambda m, _: join_ranges((m, 1.01, 1.01)),
     "low rank": lambda m, _: join_ranges((8, 0.5, 1.5), (m - 8, 0, 0)),
     "Gaussian, 5% over": lambda _, shape: get_gaussian_spectrum(shape, 1.05),
@@ -130,12 +131,29 @@ def test_gram_powers_are_near_the_clipping_of_the_svd(gram_device, shape, spectr
     assert get_hit_counts(constraint) == [1]
 
 
+@pytest.mark.parametrize("backend", [BEST_CPU_BACKEND, "reference"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        join_ranges((10, 1.3, 1.3), (150, 0.99, 0.99)),
+        join_ranges((1, 1.01, 1.01), (159, 0, 1)),
+        join_ranges((1, 30, 30), (159, 0, 1)),
+    ],
+    ids=["ten at 1.3", "one at 1.01", "one at 30"],
+)
+def test_the_errors_of_a_stale_block_do_not_accumulate(use_backend, backend, values):
+    weight = make_matrix((160, 200), values)
+    expected = clip_by_svd(weight, 1.0)
+    result = run_step(weight, use_backend(backend))[0].weight.data
+    assert (result - expected).norm() < 0.1 * (weight - expected).norm()
+
+
 def test_every_row_of_the_table_removes_the_excess():
     """The rounding error of a step is proportional to the amplification."""
     table = np.array(COEFFICIENTS)
     assert (np.diff(table[:, 0]) > 0).all()
     ratios = np.concatenate([np.linspace(0, 1, 4000), np.exp(-np.geomspace(1e-6, 1, 4000))])
-    gains = 1 - table[:, 1:] @ ratios**2 ** np.arange(1, 9)[:, None]
+    gains = 1 - table[:, 1:] @ ratios ** np.exp2(np.arange(1, 9))[:, None]
     assert np.abs(table[:, :1] * ratios * gains).max() < 1.0011
     assert (table[:, 0] * np.abs(table[:, 1:]).sum(1)).max() < 8.0001
 

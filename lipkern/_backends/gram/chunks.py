@@ -98,9 +98,9 @@ def _count_bytes(entry: _Entry, size: int, dtype: torch.dtype) -> int:
 
 def _create_chunk(entries: list[_Entry]) -> Chunk:
     entries, batches = sorted(entries, reverse=True), []
-    for key, members in itertools.groupby(entries, lambda entry: entry[:3]):
+    for (is_in_place, rows, columns), members in itertools.groupby(entries, lambda x: x[:3]):
         *_, layers, group_counts = zip(*members, strict=True)
-        batches.append(Batch(*key, layers, group_counts))
+        batches.append(Batch(is_in_place, rows, columns, layers, group_counts))
     layers = tuple([entry.layer for entry in entries for _ in range(entry.groups)])
     length = max(max(entry.rows, entry.columns) for entry in entries)
     return Chunk(tuple(batches), layers, max(map(_get_short_side, entries)), length)

@@ -152,24 +152,28 @@ class _CopiedMatrices(_Matrices):
         self, changes: Tensor, scales: Tensor, ratios: Tensor, caps: Tensor, step_count: Tensor
     ) -> None:
         result = self._copy.addcmul_(changes, scales[:, None, None], value=-1)
-        result.mul_(ratios.reciprocal().where(ratios > 1, 1)[:, None, None])
+        result.div_(ratios[:, None, None])
         if (dtype := self.weights[0].dtype).itemsize == 2:
-            result = round_to_dtype(result, dtype, _create_dither(result, dtype, caps, step_count))
+            result = _round_stochastically(
+                result, dtype, caps.where(scales > 0, math.inf), step_count
+            )
         copy_tensors_(self.weights, self._view_as_weights(result))
 
 
-def _create_dither(
+def _round_stochastically(
     matrices: Tensor, dtype: torch.dtype, caps: Tensor, step_count: Tensor
 ) -> Tensor:
-    """Returns 16 random bits for each element, from a product of hashes of its row and column.
+    """A change is often below a 16-bit weight's spacing, so rounding to nearest would drop it.
 
-    A change is often below a 16-bit weight's spacing, so it is rounded stochastically. Where the
-    noise of subnormal numbers could reach 0.6% of the cap, the bits are 0, which rounds toward zero.
+    The noise of rounding to subnormal numbers does not scale with the weight, so each matrix is
+    first lowered by that noise's norm. The cap of a matrix that must keep its bits is infinite.
     """
     count, rows, columns = matrices.shape
+    limits = torch.finfo(dtype)
+    noise_norm = (math.sqrt(rows) + math.sqrt(columns)) * limits.smallest_normal * limits.eps / 2
+    matrices.mul_((1 - noise_norm / caps).clamp_(min=0)[:, None, None])
+    # Each element gets 16 random bits from the product of hashes of its row and its column.
     like = matrices.new_empty(count * rows + columns)
     hashes = (hash_indices(like, get_key(step_count, 0)) - 2**31).int()
-    limits = torch.finfo(dtype)
-    is_random = caps > 128 * math.sqrt(max(rows, columns)) * limits.smallest_normal * limits.eps
-    row_hashes = hashes[columns:].view(count, rows, 1) * is_random[:, None, None]
-    return (row_hashes * (hashes[:columns] | 1)).bitwise_right_shift_(16).bitwise_and_(0xFFFF)
+    products = hashes[columns:].view(count, rows, 1) * (hashes[:columns] | 1)
+    return round_to_dtype(matrices, dtype, products.bitwise_right_shift_(16).bitwise_and_(0xFFFF))

@@ -44,18 +44,22 @@ class Correction(NamedTuple):
     scales: Tensor
     """The largest absolute element, or 0 for a matrix that is not written."""
     remaining_ratios: Tensor
-    """If this exceeds 1, it bounds the corrected norm divided by the cap."""
+    """This is at least 1, and bounds a written matrix's corrected norm divided by its cap."""
 
 
 class _Tables(NamedTuple):
     log_limits: Tensor
-    """log(V / cap) of each row of `COEFFICIENTS` but the last."""
+    """−∞, then log(V / cap) of each row of `COEFFICIENTS` but the last."""
     rows: Tensor
     """A row that writes nothing, then log(V / cap) and the scaled cⱼ of each row."""
     exponents: Tensor
     """The power of a singular value in each power of the Gram matrix."""
     log_weights: Tensor
     """Maps the logarithms of the measured norms to those of each power's unit, of U and of L."""
+    log_offsets: Tensor
+    """What the scaling of the stored powers adds to each of those logarithms."""
+    zero: Tensor
+    one: Tensor
 
 
 def _list_measured_levels(interval: int) -> list[int]:
@@ -63,8 +67,8 @@ def _list_measured_levels(interval: int) -> list[int]:
     return [*range(0, POWER_COUNT - 1, interval), POWER_COUNT - 1]
 
 
-@functools.cache
-def _upload_tables(interval: int, dtype: torch.dtype, device: torch.device) -> Upload:
+@functools.lru_cache(maxsize=64)
+def _upload_tables(interval: int, length: int, dtype: torch.dtype, device: torch.device) -> Upload:
     table = np.array(COEFFICIENTS)
     rows = np.column_stack([np.log(table[:, 0]), table[:, 1:] * POLYNOMIAL_SCALE / GRAM_SCALE])
     exponents = 2.0 ** np.arange(1, POWER_COUNT + 1)
@@ -72,20 +76,24 @@ def _upload_tables(interval: int, dtype: torch.dtype, device: torch.device) -> U
     units = np.triu(np.ones(POWER_COUNT) / exponents[:, None])[_list_measured_levels(interval)]
     units = np.vstack([units, np.ones(POWER_COUNT)])
     upper, previous = units[:, -1], units[:, -2]
-    tables = _Tables(
-        rows[:-1, 0],
+    log_weights = np.column_stack([units[:, :-1], previous, upper, 2 * upper - previous])
+    tables = (
+        np.append(-np.inf, rows[:-1, 0]),
         np.vstack([[np.inf, *[0] * POWER_COUNT], rows]),
         exponents,
-        np.column_stack([units[:, :-1], previous, upper, 2 * upper - previous]),
+        log_weights,
+        math.log(length) / 2 - math.log(GRAM_SCALE) * log_weights[:-1].sum(0),
+        np.zeros(1),
+        np.ones(1),
     )
     return Upload([torch.tensor(x, dtype=dtype, device="cpu").numpy() for x in tables], device)
 
 
-def _square_repeatedly_(powers: Tensor, interval: int) -> Tensor:
+def _square_repeatedly_(powers: Tensor, interval: int, zero: Tensor) -> Tensor:
     """Returns the measured powers' Frobenius norms, before they are scaled to `GRAM_SCALE`."""
     levels = _list_measured_levels(interval)
     norms = powers.new_empty((len(levels), powers.shape[1], 1, 1), dtype=torch.float32)
-    level_norms, zero = dict(zip(levels, norms.unbind(), strict=True)), powers.new_zeros(())
+    level_norms = dict(zip(levels, norms.unbind(), strict=True))
     previous = None
     for level, power in enumerate(powers.unbind()):
         if previous is not None:
@@ -113,14 +121,14 @@ def compute_correction(
     """
     _, count, size, _ = powers.shape
     interval = 2 if size <= _MAX_SIZE_FOR_ALTERNATE_NORMALIZATION else 1
-    acquire_uploads(upload := _upload_tables(interval, caps.dtype, caps.device))
+    acquire_uploads(upload := _upload_tables(interval, length, caps.dtype, caps.device))
     tables = _Tables(*upload.tables)
 
-    power_norms = _square_repeatedly_(powers, interval)
+    power_norms = _square_repeatedly_(powers, interval, tables.zero[0])
     logs = caps.new_empty(len(power_norms) + 1, count)
-    torch.log(power_norms.div_(GRAM_SCALE), out=logs[:-1])
+    torch.log(power_norms, out=logs[:-1])
     torch.log(scales, out=logs[-1])
-    log_bounds = torch.mm(logs.T, tables.log_weights).add_(math.log(length) / 2)
+    log_bounds = torch.mm(logs.T, tables.log_weights).add_(tables.log_offsets)
     log_units, log_upper, log_lower = log_bounds.split([POWER_COUNT, 1, 1], dim=1)
 
     # The bounds of a matrix that is zero or not finite are NaN, and its scale is its norm.
@@ -134,7 +142,7 @@ def compute_correction(
 
     log_caps = caps.log()
     log_ratios = log_upper - log_caps
-    indices = torch.bucketize(log_ratios, tables.log_limits).add_(1).mul_(is_written)
+    indices = torch.bucketize(log_ratios, tables.log_limits).mul_(is_written)
     log_limits, coefficients = tables.rows[indices[:, 0]].split([1, POWER_COUNT], dim=1)
     log_divisors = torch.maximum(log_upper, log_caps + log_limits)
     factors = (log_units - log_divisors).mul_(tables.exponents).exp_()
@@ -142,5 +150,6 @@ def compute_correction(
     polynomials = powers.new_empty(count, size, size)
     terms = powers.flatten(2).transpose(0, 1)
     multiply_batches(weights[:, None], terms, 1, polynomials.view(count, 1, -1))
-    ratios = (log_ratios - log_limits).exp_()
-    return Correction(reported[:, 0], polynomials, scales.where(is_written, 0)[:, 0], ratios[:, 0])
+    scales = scales.where(is_written, 0)
+    ratios = (log_ratios - log_limits).exp_().fmax(tables.one)
+    return Correction(reported[:, 0], polynomials, scales[:, 0], ratios[:, 0])

@@ -51,8 +51,10 @@ class _LayerTracker:
         self.limits = get_limits(self.weight.dtype)
         self.is_writable = self.config.skip is None or not self.config.skip.item()
         self.results = self.vector.new_zeros(self.operator.groups, 2)
-        self.previous_norms = self.vector.new_zeros(self.operator.groups)
-        self.clip_counts = torch.zeros_like(self.previous_norms)
+        self.clip_counts = self.vector.new_zeros(self.operator.groups)
+        # Each group's matrix and norm from before its last clipping.
+        self.previous_matrices = get_matrices(self.operator, self.weight).clone()
+        self.previous_norms = self.previous_matrices.new_zeros(self.operator.groups)
         self.is_deferred = False
 
     def run_schedule(self) -> Tensor:
@@ -73,6 +75,9 @@ class _LayerTracker:
         scaled = matrices / scale[:, None, None]
         start = perturb(self.vector, config.jitter, get_key(config.step_count, first_iteration))
         basis = KrylovBasis(start, limits.floor)
+        is_retried = (self.clip_counts > 0) & can_defer(self.operator)
+        is_last = is_retried & (self.clip_counts == limits.max_block_clips)
+        deferred_excess = cap * config.min_deferred_excess
         for index, action in enumerate(config.schedule[first_iteration:], first_iteration):
             if len(basis.alphas) < config.max_iterations:
                 basis.extend(apply_gram(self.operator, scaled, basis.vectors[-1]))
@@ -85,6 +90,7 @@ class _LayerTracker:
             first_norm = self.results[:, 0].to(norm.dtype)
             remainder = (first_norm - cap) * config.remainder_share
             remainder = remainder.clamp(max=cap * limits.max_remainder)
+            remainder = torch.where(is_last, remainder.clamp(min=deferred_excess), remainder)
             needs_clipping = exceeds & (norm - cap > remainder)
             needs_clipping &= self.is_writable and TEST_OR_CLIP in config.schedule[index:]
             bound = torch.where(exceeds, norm, cap) * (1 + config.tolerance)
@@ -99,38 +105,31 @@ class _LayerTracker:
             self.results[stopped] = results[stopped].to(self.results.dtype)
             if self.is_writable:
                 self.vector[stopped & is_valid] = vector[stopped & is_valid].to(self.vector.dtype)
-            if can_defer(self.operator):
-                deferred = stopped & exceeds & self._is_block_insufficient(norm, remainder, index)
-                self.is_deferred |= bool(deferred.any())
-                finished, clipped = finished & ~deferred, clipped & ~deferred
+            is_far = norm - cap > remainder.clamp(min=deferred_excess)
+            fell_short = stopped & is_retried & exceeds & (needs_clipping | is_far)
+            reverted = fell_short & (self.previous_norms <= cap * limits.max_shrinkage)
+            if reverted.any():
+                self._write_groups(reverted, self.previous_matrices, 0)
+            deferred = fell_short & (is_last | finished)
+            self.is_deferred |= bool(deferred.any())
+            finished, clipped = finished & ~deferred, clipped & ~deferred
             if self.is_writable and config.writes_weights and (finished & exceeds).any():
                 factors = (cap / norm * BELOW_CAP)[:, None, None]
                 self._write_groups(finished & exceeds, matrices * factors, 0)
             if clipped.any():
-                self.previous_norms[clipped] = norm[clipped].to(self.previous_norms.dtype)
+                self.previous_matrices[clipped & ~reverted] = matrices[clipped & ~reverted]
+                self.previous_norms[clipped & ~reverted] = norm[clipped & ~reverted]
                 self.clip_counts += clipped
                 key = get_key(config.step_count, index + 1)
                 needs_refresh = (norm > cap * limits.refresh_ratio) | (first_iteration > 0)
                 for is_refreshed in needs_refresh[clipped].unique().tolist():
-                    self._clip_groups(
-                        clipped & (needs_refresh == is_refreshed), matrices, norm, key, is_refreshed
-                    )
+                    self._clip_groups(clipped & (needs_refresh == is_refreshed), key, is_refreshed)
                 yield index + 1, clipped
             if not (active := active & ~stopped).any():
                 return
 
-    def _is_block_insufficient(self, norm: Tensor, remainder: Tensor, index: int) -> Tensor:
-        """Assumes that each remaining clipping divides the excess as the last one did."""
-        excess = norm - self.cap
-        rate = (excess / (self.previous_norms - self.cap)).clamp(max=1)
-        final_excess = excess * rate ** self.config.schedule.count(TEST_OR_CLIP, index)
-        limit = remainder.clamp(min=self.cap * self.config.min_deferred_excess)
-        return (self.clip_counts >= self.limits.min_block_clips) & (final_excess > limit)
-
-    def _clip_groups(
-        self, groups: Tensor, matrices: Tensor, norm: Tensor, key: Tensor, is_refreshed: bool
-    ) -> None:
-        limits = self.limits
+    def _clip_groups(self, groups: Tensor, key: Tensor, is_refreshed: bool) -> None:
+        matrices, norm, limits = self.previous_matrices, self.previous_norms, self.limits
         result, vector = matrices.clone(), self.vector[groups].to(matrices.dtype)
         if self.operator.is_matrix:
             jitter = limits.refresh_jitter if is_refreshed else limits.block_jitter
