@@ -54,8 +54,8 @@ enum class Action : char { proceed, test, test_or_clip };
 // The fields of these two are described in lipkern/_backends/lanczos_config.py.
 struct LanczosLimits {
   double floor, resolution, growth, max_remainder, overshoot_share, max_step, block_jitter,
-      refresh_ratio, refresh_jitter, ridge, max_shrinkage, sign_resolution, sign_error;
-  int squarings, refresh_iterations, max_block_clips;
+      matrix_remainder_share, refresh_jitter, ridge, max_shrinkage, sign_resolution, sign_error;
+  int squarings, retry_iterations, refresh_iterations, max_block_clips;
 };
 
 struct LanczosConfig {

@@ -14,8 +14,8 @@ class MatrixClipper {
   using S = Compute<T>;
 
  public:
-  // `vector` is the stored one, [channel][tap].
-  void clip(const Group<T>& group, const S* vector, bool is_refreshed, double norm, uint32_t key,
+  // `vector` is the stored one, [channel][tap]. `attempt` counts the step's earlier clippings.
+  void clip(const Group<T>& group, const S* vector, int attempt, double norm, uint32_t key,
             const LanczosLimits& limits) {
     const Operator& op = group.op;
     size_ = int(op.block_rows);
@@ -23,9 +23,10 @@ class MatrixClipper {
     S* const block = block_.reserve_zeros(size_ * pitch_);
     S* const product = product_.reserve_zeros(size_ * pitch_);
     image_.reserve_zeros(op.rows * kMaxPixels);
-    load_block(group, vector, is_refreshed ? limits.refresh_jitter : limits.block_jitter, ~key);
+    load_block(group, vector, attempt > 1 ? limits.refresh_jitter : limits.block_jitter, ~key);
     Square<S> gram(size_), inverse(size_);
-    for (int i = 0; i < (is_refreshed ? limits.refresh_iterations : 1); ++i) {
+    const int iterations[] = {1, limits.retry_iterations, limits.refresh_iterations};
+    for (int i = 0; i < iterations[std::min(attempt, 2)]; ++i) {
       inverse = iterate_block(group, S(1 / norm), limits.ridge);
     }
 

@@ -37,7 +37,8 @@ class Solver {
     double largest = 0, clipped_norm = 0;
     for (int first = 0, clip_count = 0;; ++clip_count) {
       const bool is_last = op.can_defer && clip_count == config_.limits.max_block_clips;
-      const double remainder = std::max(get_remainder(largest, cap), is_last ? deferred_excess : 0);
+      const double remainder =
+          std::max(get_remainder(op, largest, cap), is_last ? deferred_excess : 0);
       gram_.bind(group, /*allow_approximate=*/!config_.caps.empty());
       initialize_basis(op, stored, index * size_, get_key(first));
       const Estimate estimate = search_in_range(group, first, remainder);
@@ -62,12 +63,12 @@ class Solver {
         if (estimate.exceeds && last_clip_ >= 0) group.scale(cap / estimate.norm * kBelowCap);
         return false;
       }
-      const bool is_far = first > 0 || estimate.norm > cap * config_.limits.refresh_ratio;
       first = estimate.iteration + 1;
       if (ThinClipper<T>::accepts(op)) {
         ThinClipper<T>(group, estimate.norm).clip(get_key(first), config_.limits);
       } else if (op.block_rows) {
-        matrix_clipper_.clip(group, stored, is_far, clipped_norm, get_key(first), config_.limits);
+        matrix_clipper_.clip(group, stored, clip_count, clipped_norm, get_key(first),
+                             config_.limits);
       } else {
         convolution_clipper_.clip(group, get_basis_vector(0), estimate.norm, get_key(first),
                                   config_);
@@ -90,9 +91,11 @@ class Solver {
   }
 
   // Returns the excess that may be scaled away.
-  double get_remainder(double first_norm, double cap) const {
-    return std::min((first_norm - cap) * config_.remainder_share,
-                    cap * config_.limits.max_remainder);
+  double get_remainder(const Operator& op, double first_norm, double cap) const {
+    const double rank = op.can_defer ? min_int64(op.rows, op.channels * op.taps) : 1;
+    const double share =
+        std::min(config_.remainder_share, config_.limits.matrix_remainder_share / std::sqrt(rank));
+    return std::min((first_norm - cap) * share, cap * config_.limits.max_remainder);
   }
 
   // Most weights need no scaling, and finding a scale would cost a pass over them.

@@ -89,11 +89,16 @@ class LanczosLimits(NamedTuple):
     """The largest share of a convolution's singular value that one clipping removes."""
     block_jitter: float = 1e-3
     """The length of the random vector in each row of a block, which keeps it of full rank."""
-    refresh_ratio: float = 1.25
-    """A block is refreshed if the norm is this far above the cap, or if a clipping fell short."""
-    refresh_jitter: float = 0.3
+    matrix_remainder_share: float = 0.4
+    """Divided by the square root of a matrix's short side, this also limits `remainder_share`.
+
+    Scaling moves every singular value, so its distance from the nearest matrix grows as that root.
+    """
+    retry_iterations: int = 3
+    """A block's power iterations before a step's second clipping. The first clipping has one."""
     refresh_iterations: int = 12
-    """Power iterations before a clipping, in place of one."""
+    """Its power iterations before each later clipping, which also has the larger jitter."""
+    refresh_jitter: float = 0.3
     ridge: float = 1e-4
     """Added to the diagonal of a block's Gram matrix, relative to it."""
     max_shrinkage: float = 8.0
@@ -101,7 +106,7 @@ class LanczosLimits(NamedTuple):
     sign_resolution: float = 1e-3
     """The smallest relative eigenvalue whose sign the Newton-Schulz iteration determines."""
     sign_error: float = 1e-6
-    max_block_clips: int = 2
+    max_block_clips: int = 3
     """A matrix is deferred to Gram powers if this many clippings fall short of its cap.
 
     Each of them is reverted, unless `max_shrinkage` limited it. A single clipping that reaches the

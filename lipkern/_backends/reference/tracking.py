@@ -1,6 +1,7 @@
 """A constraint's l2 step, which the kernels follow. Unlike them, it synchronises at each test."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -51,11 +52,14 @@ class _LayerTracker:
         self.limits = get_limits(self.weight.dtype)
         self.is_writable = self.config.skip is None or not self.config.skip.item()
         self.results = self.vector.new_zeros(self.operator.groups, 2)
-        self.clip_counts = self.vector.new_zeros(self.operator.groups)
+        self.clip_counts = self.vector.new_zeros(self.operator.groups, dtype=torch.int64)
         # Each group's matrix and norm from before its last clipping.
         self.previous_matrices = get_matrices(self.operator, self.weight).clone()
         self.previous_norms = self.previous_matrices.new_zeros(self.operator.groups)
         self.is_deferred = False
+        rank = min(self.previous_matrices.shape[1:]) if can_defer(self.operator) else 1
+        matrix_share = self.limits.matrix_remainder_share / math.sqrt(rank)
+        self.remainder_share = min(self.config.remainder_share, matrix_share)
 
     def run_schedule(self) -> Tensor:
         """Groups that are clipped at the same iteration share their next search."""
@@ -88,7 +92,7 @@ class _LayerTracker:
             is_valid = (value > 0) & norm.isfinite()
             exceeds = is_valid & (norm > cap * (1 + limits.resolution))
             first_norm = self.results[:, 0].to(norm.dtype)
-            remainder = (first_norm - cap) * config.remainder_share
+            remainder = (first_norm - cap) * self.remainder_share
             remainder = remainder.clamp(max=cap * limits.max_remainder)
             remainder = torch.where(is_last, remainder.clamp(min=deferred_excess), remainder)
             needs_clipping = exceeds & (norm - cap > remainder)
@@ -119,23 +123,24 @@ class _LayerTracker:
             if clipped.any():
                 self.previous_matrices[clipped & ~reverted] = matrices[clipped & ~reverted]
                 self.previous_norms[clipped & ~reverted] = norm[clipped & ~reverted]
-                self.clip_counts += clipped
                 key = get_key(config.step_count, index + 1)
-                needs_refresh = (norm > cap * limits.refresh_ratio) | (first_iteration > 0)
-                for is_refreshed in needs_refresh[clipped].unique().tolist():
-                    self._clip_groups(clipped & (needs_refresh == is_refreshed), key, is_refreshed)
+                for attempt in self.clip_counts[clipped].unique().tolist():
+                    self._clip_groups(clipped & (self.clip_counts == attempt), key, attempt)
+                self.clip_counts += clipped
                 yield index + 1, clipped
             if not (active := active & ~stopped).any():
                 return
 
-    def _clip_groups(self, groups: Tensor, key: Tensor, is_refreshed: bool) -> None:
+    def _clip_groups(self, groups: Tensor, key: Tensor, attempt: int) -> None:
         matrices, norm, limits = self.previous_matrices, self.previous_norms, self.limits
         result, vector = matrices.clone(), self.vector[groups].to(matrices.dtype)
         if self.operator.is_matrix:
-            jitter = limits.refresh_jitter if is_refreshed else limits.block_jitter
+            jitter = limits.refresh_jitter if attempt > 1 else limits.block_jitter
             block = perturb(self.block, jitter, key ^ 0xFFFFFFFF)[groups]
             block[:, -1] = vector
-            iterations = limits.refresh_iterations if is_refreshed else 1
+            if self.operator.block_rows > min(matrices.shape[1:]):
+                attempt = 2  # A block that spans the matrix is exact once it is well conditioned.
+            iterations = (1, limits.retry_iterations, limits.refresh_iterations)[min(attempt, 2)]
             result[groups], block = clip_matrix(
                 matrices[groups], block, iterations, norm[groups], self.cap, limits
             )
