@@ -3,7 +3,8 @@
     python -m reproductions.l2_accuracy [--networks 64 256 1024 cnn] [--techniques ...] [--seeds 3]
 
 A number is the width of an MLP, certified at radius 0.5. The CNN sees images pooled to 14 × 14, and
-is certified at 0.25. The technique "deel-torchlip" needs that package.
+is certified at 0.25. The technique "float16" is "nearest" in a GPU's arithmetic, and
+"deel-torchlip" needs that package.
 """
 
 import argparse
@@ -25,9 +26,10 @@ from examples.common.image_data import Split
 from lipkern._bench.torch_clipping import make_torch_clipping
 from lipkern.nn import GroupSort
 
+from .common.gpu_arithmetic import emulate_gpu_clipping
 from .common.margin_training import MarginLoss, format_accuracy, train_one_cycle
 
-METHODS = ("nearest", "rescale")
+METHODS = ("nearest", "rescale", "float16")
 TECHNIQUES = (*METHODS, "eigh", "spectral_norm", "deel-torchlip")
 LOSS = MarginLoss(scale=4, margin=0.5)
 
@@ -53,7 +55,7 @@ def make_projection(model: nn.Module, technique: str, example: Tensor) -> Callab
     """Also brings the model within its caps."""
     if technique not in (*METHODS, "eigh"):
         return lambda: None
-    method = technique if technique in METHODS else "nearest"
+    method = "rescale" if technique == "rescale" else "nearest"
     constraint = lipkern.Constraint(model, 1.0, p=2, method=method, example_input=example)
     constraint.project()
     if technique in METHODS:
@@ -87,7 +89,8 @@ def run_task(
         else torch.optim.Adam(model.parameters(), fused=True)
     )
     optimizer.register_step_post_hook(time_projection)
-    train_one_cycle(model, optimizer, training, LOSS, steps)
+    with emulate_gpu_clipping(technique == "float16"):
+        train_one_cycle(model, optimizer, training, LOSS, steps)
     seconds = time.perf_counter() - start
     return task.certify_images(model, test, 2), seconds, sum(durations)
 

@@ -10,6 +10,7 @@ from support import randn
 from torch import nn
 
 import lipkern
+from lipkern._backends.gram import products
 from lipkern._core.geometry import encode_geometries
 from lipkern._core.linear_operator import get_operator
 from lipkern._layers.resolution import resolve_layer
@@ -67,6 +68,18 @@ def compute_singular_values(matrix):
 def clip_by_svd(matrix, cap):
     left, values, right = torch.linalg.svd(matrix.detach().cpu().double(), full_matrices=False)
     return left * values.clamp(max=cap) @ right
+
+
+def uses_gram_powers(device):
+    """Whether every step clips matrices by a polynomial, which only approximates the SVD's."""
+    return products.get_accelerator_dtype(device) is not None
+
+
+def assert_near_clipping(result, original, cap=1.0):
+    expected = clip_by_svd(original, cap)
+    distance, correction = ((x.detach().cpu() - expected).norm() for x in (result, original))
+    assert distance <= 0.25 * correction
+    assert compute_singular_values(result)[0] <= 1.02 * cap
 
 
 def make_tracking_constraint(layer, cap, size=None, **options):

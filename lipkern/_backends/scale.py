@@ -99,7 +99,9 @@ def count_hits_(
     if counts is None:
         return
     # The kernel counts in one launch, and has no element to scale.
-    if not _describe([norms.new_empty(0)] * len(caps), norms, caps, counts, skip).launch():
+    if _describe([norms.new_empty(0)] * len(caps), norms, caps, counts, skip).launch():
+        increment_versions([counts])
+    else:
         hits = reference.exceeds_cap(_divide_by_caps(norms, caps), 1.0)
         increments = torch.stack([hits, torch.ones_like(hits)], dim=1)
         counts.view(-1, 2).add_(

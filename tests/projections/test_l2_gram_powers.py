@@ -9,6 +9,7 @@ import pytest
 import torch
 from backend_registry import BEST_CPU_BACKEND
 from l2_support import (
+    assert_near_clipping,
     clip_by_svd,
     compute_singular_values,
     make_tracking_constraint,
@@ -106,13 +107,6 @@ def run_step(weight, device, cap=1.0, dtype=torch.float32):
 
 def get_hit_counts(constraint):
     return [layer["counts"][0].item() for layer in constraint.state_dict()["layers"].values()]
-
-
-def assert_near_clipping(result, original, cap=1.0):
-    expected = clip_by_svd(original, cap)
-    distance, correction = ((x.detach().cpu() - expected).norm() for x in (result, original))
-    assert distance <= 0.25 * correction
-    assert compute_singular_values(result)[0] <= 1.02 * cap
 
 
 @every_shape

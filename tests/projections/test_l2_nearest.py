@@ -8,6 +8,7 @@ import torch
 from l2_paths import PATHS, every_path, get_true_norm, make_layer
 from l2_support import (
     approx_norm,
+    assert_near_clipping,
     clip_by_svd,
     compute_l2_norm,
     compute_singular_values,
@@ -15,6 +16,7 @@ from l2_support import (
     make_mixed_layers,
     make_tracking_constraint,
     set_weight,
+    uses_gram_powers,
 )
 from oracles import compute_true_norm, randomize_parameters
 from support import (
@@ -33,13 +35,19 @@ from torch import nn
 import lipkern
 from lipkern._backends import dispatch, spectral
 from lipkern._backends.lanczos_config import TrackingOptions, create_tracking_config
-from lipkern._backends.reference.lanczos import get_key, perturb
+from lipkern._backends.reference.lanczos import get_key, get_matrices, perturb
 from lipkern._backends.reference.tracking import track_layers_
+from lipkern._core.linear_operator import get_operator
 from lipkern._layers.resolution import resolve_layer
 
 
 def compute_distance(first, second):
     return (first.detach().cpu().double() - second.detach().cpu().double()).norm().item()
+
+
+def uses_torch_on_cpu(device):
+    is_reference = dispatch.get_spectral_backend(device) == "reference"
+    return is_reference or (device.type == "cpu" and uses_gram_powers(device))
 
 
 def run_step(layers, sizes, caps, is_reference=False, skip=None, clip_count=2):
@@ -62,10 +70,19 @@ def run_step(layers, sizes, caps, is_reference=False, skip=None, clip_count=2):
 def assert_step_matches_reference(layers, sizes, caps, tolerance=2e-3):
     norms, weights, _ = run_step(layers, sizes, caps)
     expected_norms, expected_weights, _ = run_step(layers, sizes, caps, is_reference=True)
-    torch.testing.assert_close(norms.cpu(), expected_norms, rtol=1e-4, atol=0)
-    for layer, weight, expected in zip(layers, weights, expected_weights, strict=True):
-        change = compute_distance(layer.weight, expected)
-        assert compute_distance(weight, expected) < tolerance * change
+    for i, (layer, weight, expected) in enumerate(
+        zip(layers, weights, expected_weights, strict=True)
+    ):
+        operator = get_operator(resolve_layer(layer, sizes[i]).geometry, weight.shape)
+        if operator.is_matrix and uses_gram_powers(weight.device):
+            results, originals = (get_matrices(operator, x) for x in (weight, layer.weight))
+            true_norm = torch.linalg.matrix_norm(originals, 2).max().item()
+            assert 0.98 * true_norm < norms[i] < 1.002 * true_norm
+            assert_near_clipping(torch.block_diag(*results), torch.block_diag(*originals), caps[i])
+        else:
+            assert norms[i].item() == pytest.approx(expected_norms[i].item(), rel=1e-4)
+            change = compute_distance(layer.weight, expected)
+            assert compute_distance(weight, expected) < tolerance * change
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 70), (70, 3), (100, 100), (40, 300)], ids=str)
@@ -153,7 +170,7 @@ def test_each_path_handles_extreme_weights(l2_device, path, scale):
 
 
 def test_a_step_repeats_bit_for_bit_on_any_number_of_threads(l2_device):
-    if dispatch.get_spectral_backend(l2_device) == "reference":
+    if uses_torch_on_cpu(l2_device):
         pytest.skip("torch's own products promise no order of summation")
     for path in ("dense, shared by threads", "few pixels, many channels", "dense, 9001 wide"):
         (layer, size), results = make_layer(path, l2_device), []
@@ -164,7 +181,7 @@ def test_a_step_repeats_bit_for_bit_on_any_number_of_threads(l2_device):
 
 
 def test_sgd_stays_at_the_constrained_optimum(l2_device):
-    """Rescaling ends at singular values of (1, 0.1, 0.1, 0.1)."""
+    """Rescaling ends at singular values of (1, 0.1, 0.1, 0.1), and Gram powers at 0.95 for 0.1."""
     layer = set_weight(nn.Linear(4, 4, bias=False), torch.eye(4)).to(l2_device)
     target = torch.tensor([10.0, 1, 1, 1], device=l2_device).diag()
     optimizer = torch.optim.SGD(layer.parameters(), 0.01)
@@ -173,7 +190,9 @@ def test_sgd_stays_at_the_constrained_optimum(l2_device):
         optimizer.zero_grad()
         (layer.weight - target).square().sum().backward()
         optimizer.step()
-    assert compute_distance(layer.weight, torch.eye(4)) < 2e-3
+    assert compute_distance(layer.weight, torch.eye(4)) < (
+        0.1 if uses_gram_powers(l2_device) else 2e-3
+    )
 
 
 @pytest.mark.parametrize("raised_count", [1, 20])
@@ -187,8 +206,11 @@ def test_a_step_leaves_the_singular_values_within_the_cap(l2_device, raised_coun
     constraint.project()
     expected = values.clamp(max=1).sort(descending=True).values.double()
     errors = (compute_singular_values(layer.weight) - expected).abs()
-    assert errors.median() < 0.02  # Rescaling takes at least 23% off each.
-    assert errors.max() < 0.07
+    if uses_gram_powers(l2_device):  # They lower a value at the cap by a tenth of the top's excess.
+        assert errors.max() < 0.11 * (values.max() - 1)
+    else:
+        assert errors.median() < 0.02  # Rescaling takes at least 23% off each.
+        assert errors.max() < 0.07
 
 
 @pytest.mark.parametrize("is_first", [True, False])
@@ -320,6 +342,6 @@ def test_a_step_clips_a_long_thin_matrix_as_its_svd_on_any_threads(l2_device, sh
             make_tracking_constraint(layer, 173.0).project()
         results.append(layer.weight.data.cpu())
     error = compute_singular_values(results[0] - clip_by_svd(randn(*shape), 173.0))[0]
-    assert error < 2e-3 * 173  # Rescaling is 2.5% off.
-    if dispatch.get_spectral_backend(l2_device) != "reference":
+    assert error < (3e-3 if uses_gram_powers(l2_device) else 2e-3) * 173  # Rescaling is 2.5% off.
+    if not uses_torch_on_cpu(l2_device):
         assert_same(*results)

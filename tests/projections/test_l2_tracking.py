@@ -11,6 +11,7 @@ from l2_support import (
     make_mixed_layers,
     make_tracking_constraint,
     set_weight,
+    uses_gram_powers,
 )
 from oracles import compute_true_norm, randomize_parameters
 from support import (
@@ -61,7 +62,8 @@ def test_a_zero_weight_that_becomes_the_identity(l2_device, method):
     assert make_converged_constraint(layer, 0.5, method).norms() == {"": 0}
     assert layer.weight.count_nonzero() == 0
     norms = track_norms_after_replacement(layer, torch.eye(5), 0.5, method)
-    assert norms == pytest.approx([0.5] * 3, rel=1e-4 if method == "rescale" else 2**-12)
+    nearest_tolerance = 0.005 if uses_gram_powers(l2_device) else 2**-12
+    assert norms == pytest.approx([0.5] * 3, rel=1e-4 if method == "rescale" else nearest_tolerance)
 
 
 @pytest.mark.parametrize("width", [2, 500])
