@@ -54,7 +54,8 @@ enum class Action : char { proceed, test, test_or_clip };
 // The fields of these two are described in lipkern/_backends/lanczos_config.py.
 struct LanczosLimits {
   double floor, resolution, growth, max_remainder, overshoot_share, max_step, block_jitter,
-      matrix_remainder_share, refresh_jitter, ridge, max_shrinkage, sign_resolution, sign_error;
+      matrix_remainder_share, refresh_jitter, ridge, max_shrinkage, sign_resolution, sign_error,
+      guaranteed_growth, max_integer_error, max_confirmed_excess, max_overestimate;
   int squarings, retry_iterations, refresh_iterations, max_block_clips;
 };
 

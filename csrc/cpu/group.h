@@ -27,17 +27,27 @@ LK_INLINE double sum_products(const S* a, const S* b, int64_t count) {
   return sum_terms<S>(count, [=](int64_t i) { return load(a + i) * load(b + i); });
 }
 
-template <class S>
-LK_SINGLE_INSTANCE void transpose(const S* from, int64_t rows, int64_t columns, S* to) {
-  if (rows == 1 || columns == 1) return void(std::copy_n(from, rows * columns, to));
-  for (int64_t top = 0; top < rows; top += 8) {
-    for (int64_t left = 0; left < columns; left += 8) {
-      for (int64_t c = left; c < min_int64(left + 8, columns); ++c) {
-        for (int64_t r = top; r < min_int64(top + 8, rows); ++r)
-          to[c * rows + r] = from[r * columns + c];
-      }
+// The rows of the result are `pitch` apart.
+template <class T, class S>
+LK_SINGLE_INSTANCE void transpose(const T* from, int64_t rows, int64_t columns, S* to,
+                                  int64_t pitch) {
+  constexpr int side = kLanes<S>;
+  for (int64_t top = 0; top < rows; top += side, from += side * columns, to += side) {
+    const int64_t height = min_int64(side, rows - top);
+    int64_t c = 0;
+    for (; height == side && c + side <= columns; c += side) {
+      transpose_block([=](int r) { return load(from + r * columns + c); }, to + c * pitch, pitch);
+    }
+    for (; c < columns; ++c) {
+      for (int64_t r = 0; r < height; ++r) to[c * pitch + r] = load_value(from[r * columns + c]);
     }
   }
+}
+
+template <class S>
+void transpose(const S* from, int64_t rows, int64_t columns, S* to) {
+  if (rows == 1 || columns == 1) return void(std::copy_n(from, rows * columns, to));
+  transpose(from, rows, columns, to, rows);
 }
 
 // This is `perturb` of the reference, for the vector that starts at element `first` of its tensor.

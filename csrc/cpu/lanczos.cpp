@@ -28,9 +28,10 @@ class Solver {
     size_ = op.channels * op.inputs;
     result[0] = result[1] = 0;
     if (size_ == 0 || op.rows == 0) return false;
-    // Each basis vector is zero-padded to a cache line, and an extra line avoids set conflicts.
+    // Each basis vector is zero-padded to a cache line, and by the extra pixel that Gram needs.
     padded_ = ceil_div(size_, kCacheLine) * kCacheLine;
-    basis_.reserve((config_.max_iterations + 1) * (padded_ + kCacheLine));
+    stride_ = get_pitch<S>(padded_ + (op.gather ? op.channels : 0));
+    basis_.reserve((config_.max_iterations + 1) * stride_);
     const Group<T> group{op, index, cap, threads};
     S* const stored = static_cast<S*>(op.vector) + index * size_;
     const double deferred_excess = cap * config_.min_deferred_excess;
@@ -39,9 +40,7 @@ class Solver {
       const bool is_last = op.can_defer && clip_count == config_.limits.max_block_clips;
       const double remainder =
           std::max(get_remainder(op, largest, cap), is_last ? deferred_excess : 0);
-      gram_.bind(group, /*allow_approximate=*/!config_.caps.empty());
-      initialize_basis(op, stored, index * size_, get_key(first));
-      const Estimate estimate = search_in_range(group, first, remainder);
+      const Estimate estimate = estimate_norm(group, stored, first, remainder);
       const bool is_valid = estimate.norm > 0 && std::isfinite(estimate.norm);
       const double reported =
           estimate.exceeds || !is_valid ? estimate.norm : std::min(estimate.norm, cap * kBelowCap);
@@ -49,7 +48,7 @@ class Solver {
       result[0] = S(largest);
       result[1] = S(estimate.ritz.residual);
       if (config_.skip || !is_valid) return false;
-      store_ritz_vector(op, estimate.ritz, stored);
+      transpose(get_basis_vector(0), op.inputs, op.channels, stored);
       const bool fell_short =
           op.can_defer && clip_count > 0 && estimate.exceeds &&
           (estimate.needs_clipping || estimate.norm - cap > std::max(remainder, deferred_excess));
@@ -84,6 +83,7 @@ class Solver {
     double norm;
     int iteration;  // The index in the schedule.
     bool exceeds, needs_clipping, is_out_of_range;
+    bool is_inconclusive = false;  // Whether the search ended without its guarantee.
   };
 
   uint32_t get_key(int first_iteration) const {
@@ -98,14 +98,41 @@ class Solver {
     return std::min((first_norm - cap) * share, cap * config_.limits.max_remainder);
   }
 
-  // Most weights need no scaling, and finding a scale would cost a pass over them.
-  Estimate search_in_range(const Group<T>& group, int first, double remainder) {
-    const Estimate estimate = search(first, group.cap, remainder, 0);
+  // Leaves the Ritz vector as the first basis vector. It tries integer weights, then the weight as
+  // it is, and then the scaled weight: finding a scale would cost every weight a pass.
+  Estimate estimate_norm(const Group<T>& group, const S* stored, int first, double remainder) {
+    const auto run_search = [&](double integer_error, double known_scale) {
+      // Winograd's rounding can reach 1e-4, which is too much for a converged norm's last product.
+      const bool allow_winograd = !config_.caps.empty();
+      gram_.bind(group, {config_.max_iterations, allow_winograd, integer_error, get_key(first)});
+      initialize_basis(group.op, stored, group.index * size_, get_key(first));
+      const Estimate estimate = search(first, group.cap, remainder, known_scale);
+      combine_basis(estimate.ritz);
+      return estimate;
+    };
+    const double max_error =
+        std::isfinite(group.cap) ? config_.limits.max_integer_error * group.cap : 0;
+    Estimate estimate = run_search(max_error, 0);
+    if (gram_.get_error_bound() > 0 && !confirm_estimate(estimate, group.cap)) {
+      estimate = run_search(0, 0);
+    }
     if (!estimate.is_out_of_range) return estimate;
     const double scale = group.find_max_abs_weight();
     if (scale == 0 || !std::isfinite(scale)) return {{}, scale, first, false, false, false};
-    return search(first, group.cap, remainder,
-                  std::max<double>(scale, std::numeric_limits<S>::min()));
+    return run_search(0, std::max<double>(scale, std::numeric_limits<S>::min()));
+  }
+
+  // Returns whether an estimate from integer weights can be used. Their rounding raises the top of
+  // a flat spectrum, which also ends a search early, so an excess is confirmed with the stored
+  // weight.
+  bool confirm_estimate(const Estimate& estimate, double cap) {
+    if (estimate.is_out_of_range || estimate.is_inconclusive) return false;
+    const LanczosLimits& limits = config_.limits;
+    if (!estimate.exceeds) return true;
+    // A clipping measures the gain itself.
+    const bool may_be_flat = !estimate.needs_clipping && tridiagonal_.size < config_.max_iterations;
+    if (!may_be_flat && estimate.norm > cap * (1 + limits.max_confirmed_excess)) return true;
+    return gram_.compute_gain(get_basis_vector(0)) >= estimate.norm * (1 - limits.max_overestimate);
   }
 
   // Iterates until the group is to be clipped or is done. If `known_scale` is 0, it tries 1.
@@ -126,18 +153,20 @@ class Solver {
       const bool needs_clipping =
           exceeds && !config_.skip && iteration <= last_clip_ && norm - cap > remainder;
       const bool is_out_of_range = !known_scale && !(ritz.value > 1e-8 && ritz.value < 1e12);
-      const double bound = (exceeds ? norm : cap) * (1 + config_.tolerance) / scale;
-      if (is_out_of_range ||
-          (needs_clipping ? action == Action::test_or_clip
-                          : is_exhausted || t.compute_growth(bound * bound) >= limits.growth)) {
-        return {ritz, norm, iteration, exceeds, needs_clipping, is_out_of_range};
-      }
+      Estimate estimate{ritz, norm, iteration, exceeds, needs_clipping, is_out_of_range};
+      if (is_out_of_range || (needs_clipping && action == Action::test_or_clip)) return estimate;
+      if (needs_clipping) continue;
+      const double limit = (exceeds ? norm : cap) * (1 + config_.tolerance);
+      const double bound = (limit - gram_.get_error_bound()) / scale;
+      const double growth = t.compute_growth(bound * bound);
+      estimate.is_inconclusive = !(growth >= limits.guaranteed_growth);
+      if (is_exhausted || growth >= limits.growth) return estimate;
     }
   }
 
-  S* get_basis_vector(int j) const { return basis_.data() + j * (padded_ + kCacheLine); }
+  S* get_basis_vector(int j) const { return basis_.data() + j * stride_; }
 
-  void clear_padding(S* vector) const { std::fill(vector + size_, vector + padded_, S{0}); }
+  void clear_padding(S* vector) const { std::fill(vector + size_, vector + stride_, S{0}); }
 
   void multiply(S* vector, double factor) const {
     for (int64_t i = 0; i < padded_; i += kLanes<S>)
@@ -177,15 +206,18 @@ class Solver {
     return size < config_.max_iterations;
   }
 
-  void store_ritz_vector(const Operator& op, const Ritz& ritz, S* stored) {
+  void combine_basis(const Ritz& ritz) {
     S* const ritz_vector = get_basis_vector(0);
     multiply(ritz_vector, ritz.coefficients[0]);
-    for (int j = 1; j <= tridiagonal_.size; ++j) {
-      const S *q = get_basis_vector(j), coefficient = S(ritz.coefficients[j]);
-      for (int64_t i = 0; i < padded_; i += kLanes<S>)
-        store(ritz_vector + i, load(ritz_vector + i) + coefficient * load(q + i));
+    // A strip stays in the L1 cache.
+    for (int64_t first = 0; first < padded_; first += kDenseStrip) {
+      const int64_t last = min_int64(first + kDenseStrip, padded_);
+      for (int j = 1; j <= tridiagonal_.size; ++j) {
+        const S *q = get_basis_vector(j), coefficient = S(ritz.coefficients[j]);
+        for (int64_t i = first; i < last; i += kLanes<S>)
+          store(ritz_vector + i, load(ritz_vector + i) + coefficient * load(q + i));
+      }
     }
-    transpose(ritz_vector, op.inputs, op.channels, stored);
   }
 
   const LanczosConfig& config_;
@@ -195,7 +227,7 @@ class Solver {
   ConvolutionClipper<T> convolution_clipper_;
   Tridiagonal tridiagonal_;
   Buffer<S> basis_;
-  int64_t size_, padded_;
+  int64_t size_, padded_, stride_;
 };
 
 // A run of groups of one layer.

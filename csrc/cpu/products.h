@@ -13,7 +13,7 @@ namespace lipkern::LK_ISA {
 
 // The maximum numbers of pixels in a block and of rows in a band.
 constexpr int kMaxPixels = 32;
-inline constexpr int kMaxBand = 48;
+constexpr int kMaxBand = 48;
 
 template <class T>
 struct Matrix {
@@ -56,22 +56,12 @@ LK_INLINE void copy(S* to, const S* from, int64_t count) {
   combine(to, from, count, [](auto, auto b) { return b; });
 }
 
-// Prefetches the next band of weights, `step` bytes for each iteration over the current band.
-struct Prefetcher {
-  uintptr_t address = uintptr_t(&kMaxBand), step = 0;  // The default repeats one cached address.
-
-  LK_INLINE void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address += step), 0, 2);
-  }
-};
-
 // Computes y[row][pixel] (+)= x[pixel][...] . w[row][...], over `count` elements.
 template <int pixels, int rows, class T, class S>
 LK_INLINE void dot_tile(const T* w, int64_t stride, const S* x, int64_t pitch, int64_t count, S* y,
-                        bool first, Prefetcher& prefetcher) {
+                        bool first) {
   Vector<S> sums[pixels][rows] = {};
   for (int64_t k = 0; k < count; k += kLanes<S>) {
-    prefetcher.advance();
     Vector<S> weights[rows];
     LK_UNROLL
     for (int r = 0; r < rows; ++r) weights[r] = load(w + r * stride + k);
@@ -98,7 +88,7 @@ LK_INLINE void dot_tile(const T* w, int64_t stride, const S* x, int64_t pitch, i
 // Computes z[pixel][...] (+)= sum over rows of y[row][pixel] * w[row][...], for `vectors` vectors.
 template <int pixels, int vectors, class T, class S>
 LK_INLINE void accumulate_tile(const T* w, int64_t stride, int rows, const S* y, S* z,
-                               int64_t pitch, bool first, Prefetcher& prefetcher) {
+                               int64_t pitch, bool first) {
   Vector<S> sums[pixels][vectors];
   LK_UNROLL
   for (int p = 0; p < pixels; ++p) {
@@ -108,7 +98,6 @@ LK_INLINE void accumulate_tile(const T* w, int64_t stride, int rows, const S* y,
     }
   }
   for (int r = 0; r < rows; ++r) {
-    prefetcher.advance();
     Vector<S> weights[vectors];
     LK_UNROLL
     for (int v = 0; v < vectors; ++v) weights[v] = load(w + r * stride + v * kLanes<S>);
@@ -141,25 +130,20 @@ LK_INLINE void for_each_tile(int64_t count, F f) {
 }
 
 template <int pixels, class T, class S>
-LK_SINGLE_INSTANCE Prefetcher dot_band(const T* w, int64_t stride, int rows, const S* x,
-                                       int64_t pitch, int64_t count, S* y, bool first,
-                                       Prefetcher prefetcher) {
+LK_SINGLE_INSTANCE void dot_band(const T* w, int64_t stride, int rows, const S* x, int64_t pitch,
+                                 int64_t count, S* y, bool first) {
   for_each_tile<pixels>(rows, [&]<int side>(int64_t r) __attribute__((always_inline)) {
-    dot_tile<pixels, side>(w + r * stride, stride, x, pitch, count, y + r * kMaxPixels, first,
-                           prefetcher);
+    dot_tile<pixels, side>(w + r * stride, stride, x, pitch, count, y + r * kMaxPixels, first);
   });
-  return prefetcher;
 }
 
 template <int pixels, class T, class S>
-LK_SINGLE_INSTANCE Prefetcher accumulate_band(const T* w, int64_t stride, int rows, const S* y,
-                                              S* z, int64_t pitch, int64_t count, bool first,
-                                              Prefetcher prefetcher) {
+LK_SINGLE_INSTANCE void accumulate_band(const T* w, int64_t stride, int rows, const S* y, S* z,
+                                        int64_t pitch, int64_t count, bool first) {
   for_each_tile<pixels>(count / kLanes<S>, [&]<int side>(int64_t v) __attribute__((always_inline)) {
     const int64_t k = v * kLanes<S>;
-    accumulate_tile<pixels, side>(w + k, stride, rows, y, z + k, pitch, first, prefetcher);
+    accumulate_tile<pixels, side>(w + k, stride, rows, y, z + k, pitch, first);
   });
-  return prefetcher;
 }
 
 // Calls f(tile size, first pixel, first element, elements) for slabs of whole vectors.
@@ -173,24 +157,16 @@ LK_INLINE void for_each_slab(int pixels, int64_t vectorized_width, int64_t slab,
   }
 }
 
-// Prefetches a range of the size of `band`, starting at its end, during one product with it.
-template <class S>
-Prefetcher make_prefetcher(const Matrix<S>& band, int pixels) {
-  return {uintptr_t(band.data + band.rows * band.width),
-          uintptr_t(kVectorBytes * kTileSide<4> / ceil_div(pixels, 4))};
-}
-
 // Computes Y = X W^T for a band of W.
 template <class T, class S>
-LK_SINGLE_INSTANCE void dot_rows(const Matrix<T>& w, const S* x, int64_t pitch, int pixels, S* y,
-                                 Prefetcher prefetcher = {}) {
+LK_SINGLE_INSTANCE void dot_rows(const Matrix<T>& w, const S* x, int64_t pitch, int pixels, S* y) {
   const int64_t vectorized_width = w.width - w.width % kLanes<S>;
   if (vectorized_width == 0) std::fill_n(y, w.rows * kMaxPixels, S{0});
   // Four pixels of a slab fit the L1 cache.
   const int64_t slab = pixels == 1 ? vectorized_width : 1152;
   for_each_slab(pixels, vectorized_width, slab, [&](auto tile, int p, int64_t k, int64_t count) {
-    prefetcher = dot_band<tile()>(w.data + k, w.stride, int(w.rows), x + p * pitch + k, pitch,
-                                  count, y + p, k == 0, prefetcher);
+    dot_band<tile()>(w.data + k, w.stride, int(w.rows), x + p * pitch + k, pitch, count, y + p,
+                     k == 0);
   });
   for (int64_t k = vectorized_width; k < w.width; ++k) {
     for (int64_t r = 0; r < w.rows; ++r) {
@@ -203,12 +179,12 @@ LK_SINGLE_INSTANCE void dot_rows(const Matrix<T>& w, const S* x, int64_t pitch, 
 // Computes Z = Y W for a band of W if `first`, and otherwise Z += Y W.
 template <class T, class S>
 LK_SINGLE_INSTANCE void accumulate_rows(const Matrix<T>& w, const S* y, S* z, int64_t pitch,
-                                        int pixels, bool first, Prefetcher prefetcher = {}) {
+                                        int pixels, bool first) {
   const int64_t vectorized_width = w.width - w.width % kLanes<S>;
   const int64_t slab = pixels <= 4 ? vectorized_width : 144;
   for_each_slab(pixels, vectorized_width, slab, [&](auto tile, int p, int64_t k, int64_t count) {
-    prefetcher = accumulate_band<tile()>(w.data + k, w.stride, int(w.rows), y + p,
-                                         z + p * pitch + k, pitch, count, first, prefetcher);
+    accumulate_band<tile()>(w.data + k, w.stride, int(w.rows), y + p, z + p * pitch + k, pitch,
+                            count, first);
   });
   for (int64_t k = vectorized_width; k < w.width; ++k) {
     for (int p = 0; p < pixels; ++p) {

@@ -320,5 +320,34 @@ LK_INLINE auto add_lanes(V a, V b, V c, V d) {
   }
 }
 
+// Exchanges the odd runs of `width` lanes of a with the even ones of b, and picks the new a or b.
+template <int lanes, int width, int second>
+struct Exchange {
+  static constexpr int at(int i) { return i + second * width + (i & width ? lanes - width : 0); }
+};
+
+template <int width, class V, int lanes>
+LK_INLINE void transpose_lanes(V (&rows)[lanes]) {
+  LK_UNROLL
+  for (int i = 0; i < lanes; ++i) {
+    if (i & width) continue;
+    const V a = rows[i], b = rows[i + width];
+    rows[i] = shuffle<Exchange<lanes, width, 0>>(a, b);
+    rows[i + width] = shuffle<Exchange<lanes, width, 1>>(a, b);
+  }
+  if constexpr (width > 1) transpose_lanes<width / 2>(rows);
+}
+
+// Stores the transpose of the square block whose rows are get_row(0), get_row(1) and so on.
+template <class S, class F>
+LK_INLINE void transpose_block(F get_row, S* to, int64_t pitch) {
+  Vector<S> rows[kLanes<S>];
+  LK_UNROLL
+  for (int i = 0; i < kLanes<S>; ++i) rows[i] = get_row(i);
+  transpose_lanes<kLanes<S> / 2>(rows);
+  LK_UNROLL
+  for (int i = 0; i < kLanes<S>; ++i) store(to + i * pitch, rows[i]);
+}
+
 }  // namespace LK_ISA
 }  // namespace lipkern

@@ -79,8 +79,20 @@ class LanczosLimits(NamedTuple):
     """A search stops once it would have amplified a singular value above the tolerance this much.
 
     It suffices for a component as small as float32's rounding. Where it is not reached,
-    `max_iterations` ensure `_GUARANTEED_GROWTH`.
+    `max_iterations` ensure `guaranteed_growth`.
     """
+    guaranteed_growth: float = _GUARANTEED_GROWTH
+    max_integer_error: float = 0.002
+    """A CPU may round a convolution to 16-bit integers if that lowers its norm by at most this
+    fraction of the cap. The search subtracts the error from the tolerance, and is repeated without
+    integers if it then misses `guaranteed_growth`.
+    """
+    max_confirmed_excess: float = 0.02
+    """A norm from integers is confirmed with the stored weight up to this relative excess, and at
+    any excess if the search ended early.
+    """
+    max_overestimate: float = 1e-4
+    """The search is repeated without integers if their norm is too large by this fraction."""
     max_remainder: float = 0.005
     """Clipping does not stop while the norm exceeds the cap by more than this fraction."""
     overshoot_share: float = 0.7

@@ -2,6 +2,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <immintrin.h>
 #include <simde/x86/avx512/cmp.h>
+#include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
 #include <simde/x86/avx512/mul.h>
@@ -36,6 +37,8 @@ __m256i emulate_cvtps_ph(__m512 value) {
       value, [](__m256 half) { return _mm256_cvtps_ph(half, rounding); });
 }
 
+#undef _mm512_madd_epi16  // The alias of SIMDe 0.7 has the wrong parameters.
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #undef _mm512_cvtps_ph
 #define _mm512_cvtph_ps emulate_cvtph_ps
 #define _mm512_cvtepu16_epi32 emulate_cvtepu16_epi32
