@@ -31,13 +31,17 @@ class MatrixClipper {
     }
 
     dot_rows<S>({block, size_, pitch_}, block, pitch_, size_, gram.data);
-    const Square<S> shrinkage = compute_shrinkage(gram, group.cap / norm, limits);
+    const auto [shrinkage, rank] = compute_shrinkage(gram, group.cap / norm, limits);
+    is_saturated_ = rank > size_ - 0.5;
     Square<S> mixing(size_);  // inverse^T times shrinkage.
     accumulate_rows(shrinkage.as_matrix(), inverse.data, mixing.data, kMaxPixels, size_, true);
     combine_rows<S>(mixing.data, size_, {block, size_, pitch_}, product);
     subtract_product(group, S(norm), key);
     store_block(group);
   }
+
+  // Returns whether the last `clip` lowered every singular value of its block.
+  bool is_saturated() const { return is_saturated_; }
 
   // Adds back what the last `clip` subtracted from `group`. `norm` is that call's.
   void revert(const Group<T>& group, double norm, uint32_t key) {
@@ -125,6 +129,7 @@ class MatrixClipper {
   }
 
   int size_;
+  bool is_saturated_;
   int64_t pitch_;
   Buffer<S> block_, product_;  // [size_][pitch_]
   Buffer<S> image_;            // [row][kMaxPixels]

@@ -41,7 +41,7 @@ class ThinClipper {
     for (int64_t part = 1; part < part_count; ++part) {
       add(parts[0].data, parts[part].data, size_ * kPitch);
     }
-    const Square<S> shrinkage = compute_shrinkage(parts[0], group_.cap / norm_, limits);
+    const Square<S> shrinkage = compute_shrinkage(parts[0], group_.cap / norm_, limits).matrix;
     parallel_tasks(group_.threads, part_count, [&](int64_t part) {
       for_each_tile(part, [&](const Matrix<S>& tile, int64_t first) {
         S change[kPitch * kTileWidth];

@@ -49,15 +49,16 @@ class Solver {
       result[1] = S(estimate.ritz.residual);
       if (config_.skip || !is_valid) return false;
       transpose(get_basis_vector(0), op.inputs, op.channels, stored);
+      const bool is_far = estimate.norm - cap > std::max(remainder, deferred_excess);
       const bool fell_short =
-          op.can_defer && clip_count > 0 && estimate.exceeds &&
-          (estimate.needs_clipping || estimate.norm - cap > std::max(remainder, deferred_excess));
+          op.can_defer && clip_count > 0 && estimate.exceeds && (estimate.needs_clipping || is_far);
       if (fell_short && clipped_norm <= cap * config_.limits.max_shrinkage) {
         matrix_clipper_.revert(group, clipped_norm, get_key(first));
       } else {
         clipped_norm = estimate.norm;
       }
-      if (fell_short && (is_last || !estimate.needs_clipping)) return true;
+      const bool can_retry = estimate.needs_clipping && !is_last;
+      if (fell_short && is_far && (!can_retry || matrix_clipper_.is_saturated())) return true;
       if (!estimate.needs_clipping) {
         if (estimate.exceeds && last_clip_ >= 0) group.scale(cap / estimate.norm * kBelowCap);
         return false;

@@ -88,10 +88,16 @@ void iterate_newton_schulz(double lower, double error, F step) {
   }
 }
 
+template <class S>
+struct Shrinkage {
+  Square<S> matrix;
+  double rank;  // The number of singular values that it lowers.
+};
+
 // Returns I - max(G, I)^(-1/2) for G = gram / cap^2, where max(G, I) = I + (E + sign(E) E) / 2 for
 // E = G - I. `gram` and `cap` are relative to the matrix's norm.
 template <class S>
-Square<S> compute_shrinkage(const Square<S>& gram, double cap, const LanczosLimits& limits) {
+Shrinkage<S> compute_shrinkage(const Square<S>& gram, double cap, const LanczosLimits& limits) {
   const double level = std::max(cap, 1 / limits.max_shrinkage);
   Square<S> excess = gram;
   excess.transform(1 / (level * level), -1);
@@ -101,6 +107,8 @@ Square<S> compute_shrinkage(const Square<S>& gram, double cap, const LanczosLimi
   iterate_newton_schulz(limits.sign_resolution, limits.sign_error,
                         [&](double a, double b) { sign = sign * (sign * sign).transform(b, a); });
   Square<S> root = sign.transform(0.5, 0.5) * excess, inverse_root(gram.size, 1);
+  double rank = 0;
+  for (int i = 0; i < gram.size; ++i) rank += sign.at(i, i);
   root.transform(1 / (1 + bound), 1 / (1 + bound));
   const double lower = 1 / std::sqrt(1 + bound);
   iterate_newton_schulz(lower, limits.sign_error, [&](double a, double b) {
@@ -108,7 +116,7 @@ Square<S> compute_shrinkage(const Square<S>& gram, double cap, const LanczosLimi
     root = root * factor;
     inverse_root = factor * inverse_root;
   });
-  return inverse_root.transform(-lower, 1);
+  return {inverse_root.transform(-lower, 1), rank};
 }
 
 }  // namespace lipkern::LK_ISA

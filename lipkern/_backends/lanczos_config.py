@@ -121,8 +121,9 @@ class LanczosLimits(NamedTuple):
     max_block_clips: int = 3
     """A matrix is deferred to Gram powers if this many clippings fall short of its cap.
 
-    Each of them is reverted, unless `max_shrinkage` limited it. A single clipping that reaches the
-    cap gives the nearest matrix, whereas a sequence of them accumulates their errors.
+    It is deferred sooner if its whole block exceeds the cap. A clipping that falls short is
+    reverted, unless `max_shrinkage` limited it: a single clipping that reaches the cap gives the
+    nearest matrix, whereas a sequence of them accumulates their errors.
     """
 
 

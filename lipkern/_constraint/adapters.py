@@ -18,7 +18,7 @@ from .._projections.base import (
     run_batches,
     select_items,
 )
-from .._projections.batches import apply_repeat_factors, create_batches, list_repeat_factors
+from .._projections.batches import apply_norm_factors, create_batches, list_norm_factors
 from .._projections.layer_state import LayerState
 from .._projections.lines import LineProjection
 from .._utils.compat import has_dtensor, is_distributed
@@ -70,4 +70,4 @@ def create_state_batches(
 
 def measure_batches(constraint_set: ConstraintSet, batches: list[Batch]) -> Tensor:
     norms = merge_norms(batches, run_batches(batches, measure_differentiably))
-    return apply_repeat_factors(norms, list_repeat_factors(constraint_set))
+    return apply_norm_factors(norms, list_norm_factors(constraint_set))

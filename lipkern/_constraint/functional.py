@@ -18,7 +18,7 @@ from .._layers.resolution import (
     resolve_layer,
 )
 from .._projections.base import Batch, ConstraintSet, merge_norms, run_batches, select_items
-from .._projections.batches import apply_repeat_factors, list_repeat_factors
+from .._projections.batches import apply_norm_factors, list_norm_factors
 from .._projections.lines import LineProjection
 from .._projections.spectral import SpectralProjection
 from .._utils.compat import has_tangent, is_capturing, is_distributed, is_tracing
@@ -128,12 +128,12 @@ def _plan_and_project(layers: Any, max_norm: Any, options: Any, is_cacheable: bo
         raise ValueError(f"max_norm has {len(caps)} entries for {len(sources)} layers")
 
     constraint_set = ConstraintSet.from_layers(resolved, p, method)
-    factors = list_repeat_factors(constraint_set)
+    factors = list_norm_factors(constraint_set)
     constraint_set = constraint_set._replace(
         caps=[x / y for x, y in zip(caps, factors, strict=True)]
     )
     batches = create_adapted_batches(constraint_set)
-    norms = apply_repeat_factors(_project_batches_(batches), factors)
+    norms = apply_norm_factors(_project_batches_(batches), factors)
     norms = norms[0] if _is_single(layers) else norms
     # During a capture, the stored norms would keep the graph's memory pool alive.
     if is_cacheable and not is_capturing(norms.device) and set(factors) == {1}:

@@ -25,7 +25,7 @@ class MapIdentity:
     reference would make `torch.utils.swap_tensors` raise.
     """
     reference_norm: float | None = None
-    """A relative cap is a multiple of this. As in every stored format, it omits `repeat_factor`."""
+    """A relative cap is a multiple of this. As in every stored format, it omits `norm_factor`."""
 
 
 def _create_identity(capped: CappedMap) -> MapIdentity:

@@ -75,7 +75,7 @@ class RelativeLayers(CappedLayers):
     @override
     def get_cap(self, state: LayerState, caps: Caps | None = None) -> float:
         cap = (caps or self.caps).get_tightest(state.keys)
-        return cap * (state.identity.reference_norm or 0.0) * state.repeat_factor
+        return cap * (state.identity.reference_norm or 0.0) * state.norm_factor
 
     @override
     def _update_states(self, selection: Selection) -> None:
@@ -108,7 +108,7 @@ class RelativeLayers(CappedLayers):
     def _measure_references(self, states: list[LayerState]) -> None:
         check_reference_norms(norms := self.compute_norms(states))
         for state in states:
-            state.identity.reference_norm = norms[state.name] / state.repeat_factor
+            state.identity.reference_norm = norms[state.name] / state.norm_factor
         if self.watcher:
             self._checksums |= {state.identity: _compute_checksum(state) for state in states}
 

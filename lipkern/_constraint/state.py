@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.geometry import Geometry, Norm, is_spectral
-from .._core.taps import compute_repeat_factor
+from .._core.taps import compute_norm_factor
 from .._distributed.fsdp import list_fsdp_modules, reshard_modules
 from .._layers.input_sizes import Kernel, infer_input_sizes
 from .._layers.registry import list_specs
@@ -78,7 +78,7 @@ def create_states(
         for geometry in sizes.list_geometries(each) if is_sized else [each.spec.geometry]:
             spec = each.spec._replace(geometry=geometry).simplify(p)
             layer = get_local_layer(each.module, spec)
-            factor = compute_repeat_factor(geometry, layer.weight.shape, p)
+            factor = compute_norm_factor(geometry, layer.weight.shape, p)
             tracking = create_tracking_state(layer, method) if is_spectral(geometry, p) else {}
             if old := known.get((identity, geometry)):
                 records = old.counts, old.norm, old.cap

@@ -51,7 +51,7 @@ def get_tap_patterns(geometry: Geometry, weight_shape: Sequence[int]) -> Table |
     return np.stack([taps, counts], axis=-1)
 
 
-def compute_repeat_factor(geometry: Geometry, weight_shape: Sequence[int], p: Norm) -> float:
+def compute_norm_factor(geometry: Geometry, weight_shape: Sequence[int], p: Norm) -> float:
     """The factor from the norm that a back end measures to a bound on the layer's norm.
 
     Taps of one output that read the same pixel add their weights. If up to m do so, that raises

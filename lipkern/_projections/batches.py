@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.geometry import is_spectral
-from .._core.taps import compute_repeat_factor
+from .._core.taps import compute_norm_factor
 from .base import Batch, ConstraintSet
 from .lines import LineProjection
 from .spectral import SpectralProjection, select_spectral_method
@@ -30,15 +30,15 @@ def create_batches(constraint_set: ConstraintSet, keys: Sequence[Hashable] = ())
     ]
 
 
-def list_repeat_factors(constraint_set: ConstraintSet) -> list[float]:
+def list_norm_factors(constraint_set: ConstraintSet) -> list[float]:
     """A strategy takes each layer's cap divided by this, and its norm is multiplied by it."""
     if constraint_set.p in (1, math.inf):
         return [1.0] * len(constraint_set.weights)
     pairs = zip(constraint_set.geometries, constraint_set.weights, strict=True)
-    return [compute_repeat_factor(g, weight.shape, constraint_set.p) for g, weight in pairs]
+    return [compute_norm_factor(g, weight.shape, constraint_set.p) for g, weight in pairs]
 
 
-def apply_repeat_factors(norms: Tensor, factors: list[float]) -> Tensor:
+def apply_norm_factors(norms: Tensor, factors: list[float]) -> Tensor:
     if factors.count(1) == len(factors):
         return norms
     return torch.stack([norms[i] * factor for i, factor in enumerate(factors)])

@@ -24,7 +24,7 @@ class LayerState:
     spec: WeightSpec
     keys: tuple[Any, ...]
     """The keys of `max_norm` that apply to it."""
-    repeat_factor: float
+    norm_factor: float
     """The layer's norm is this times the largest norm of a line. `norm` and `cap` omit it."""
     tracking: TrackingState
     counts: Tensor

@@ -62,7 +62,7 @@ class PlannedBatch:
         )
 
     def get_records(self) -> Records:
-        values = [state.repeat_factor for state in self.states]
+        values = [state.norm_factor for state in self.states]
         factors = self.norms.new_tensor(values) if max(values) > 1 else None
         hit_counts, step_counts = self.counts.unbind(1)
         return Records(self.names, self.norms, self.caps.tensor, hit_counts, step_counts, factors)
@@ -139,7 +139,7 @@ class ProjectionPlan:
 
     def set_caps(self, get_cap: Callable[[LayerState], float]) -> None:
         for batch in self._batches:
-            caps = [get_cap(state) / state.repeat_factor for state in batch.states]
+            caps = [get_cap(state) / state.norm_factor for state in batch.states]
             if caps != batch.caps:
                 batch.caps.assign(caps)
 

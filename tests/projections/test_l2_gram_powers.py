@@ -30,6 +30,7 @@ from lipkern._backends import spectral
 from lipkern._backends.gram import chunks, products
 from lipkern._backends.gram.coefficients import COEFFICIENTS
 from lipkern._backends.lanczos_config import TrackingOptions, create_tracking_config
+from lipkern._backends.reference import clipping
 from lipkern._core.linear_operator import get_operator
 from lipkern._layers.resolution import resolve_layer
 
@@ -350,3 +351,11 @@ def test_a_cpu_keeps_the_block_while_it_suffices(
     monkeypatch.setattr(spectral, "clip_matrices_", lambda *arguments: calls.append(arguments))
     run_step(make_matrix((160, 200), SPECTRA[spectrum](160, (160, 200))), use_backend(backend))
     assert len(calls) == expected_count
+
+
+def test_a_saturated_block_is_not_refreshed(use_backend, monkeypatch):
+    calls, iterate_block = [], clipping.iterate_block
+    monkeypatch.setattr(clipping, "iterate_block", lambda *x: calls.append(x) or iterate_block(*x))
+    weight = make_matrix((160, 200), join_ranges((160, 0.98, 1.05)))
+    assert_near_clipping(run_step(weight, use_backend("reference"))[0].weight, weight)
+    assert len(calls) <= 4

@@ -56,6 +56,7 @@ class _LayerTracker:
         # Each group's matrix and norm from before its last clipping.
         self.previous_matrices = get_matrices(self.operator, self.weight).clone()
         self.previous_norms = self.previous_matrices.new_zeros(self.operator.groups)
+        self.is_saturated = self.clip_counts.bool()
         self.is_deferred = False
         rank = min(self.previous_matrices.shape[1:]) if can_defer(self.operator) else 1
         matrix_share = self.limits.matrix_remainder_share / math.sqrt(rank)
@@ -114,7 +115,7 @@ class _LayerTracker:
             reverted = fell_short & (self.previous_norms <= cap * limits.max_shrinkage)
             if reverted.any():
                 self._write_groups(reverted, self.previous_matrices, 0)
-            deferred = fell_short & (is_last | finished)
+            deferred = fell_short & is_far & (is_last | finished | self.is_saturated)
             self.is_deferred |= bool(deferred.any())
             finished, clipped = finished & ~deferred, clipped & ~deferred
             if self.is_writable and config.writes_weights and (finished & exceeds).any():
@@ -145,6 +146,8 @@ class _LayerTracker:
                 matrices[groups], block, iterations, norm[groups], self.cap, limits
             )
             self.block[groups] = block.to(self.block.dtype)
+            level = (self.cap / norm[groups]).clamp(min=1 / limits.max_shrinkage)
+            self.is_saturated[groups] = torch.linalg.svdvals(block)[:, -1] > level
         else:
             options = self.cap, self.config.max_overshoot, limits
             result[groups] = clip_convolution(
