@@ -78,6 +78,13 @@ def _merge_input_sizes(
     return merged
 
 
+def _may_be_absent(state: LayerState) -> bool:
+    """Stored states may lack a frozen convolution in l2 that had no example input."""
+    geometry = state.spec.geometry
+    has_no_size = geometry.is_conv and geometry.input_size is None and bool(state.tracking)
+    return has_no_size and not state.get_parameter().requires_grad
+
+
 def _check_options(saved: Mapping[str, Any], p: Norm, relative: bool) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"state_dict must be a mapping, got {type(saved).__name__}")
@@ -130,7 +137,11 @@ def load_states(
     layers = _merge_input_sizes(layers, keyed)
     # A further input size of a stored layer starts without tracking state.
     stored_names = {keyed[key].name for key in layers if key in keyed}
-    missing = sorted(key for key, state in keyed.items() if state.name not in stored_names)
+    missing = sorted(
+        key
+        for key, state in keyed.items()
+        if state.name not in stored_names and not _may_be_absent(state)
+    )
     if missing or layers.keys() - keyed.keys():
         raise ValueError(
             f"the state is for other layers: it lacks {missing} "

@@ -79,7 +79,12 @@ def create_states(
             spec = each.spec._replace(geometry=geometry).simplify(p)
             layer = get_local_layer(each.module, spec)
             factor = compute_norm_factor(geometry, layer.weight.shape, p)
-            tracking = create_tracking_state(layer, method) if is_spectral(geometry, p) else {}
+            try:
+                tracking = create_tracking_state(layer, method) if is_spectral(geometry, p) else {}
+            except ValueError:
+                if each.spec.get_parameter(each.module).requires_grad:
+                    raise
+                continue  # A size limit applies to a frozen layer once it is unfrozen.
             if old := known.get((identity, geometry)):
                 records = old.counts, old.norm, old.cap
                 if list_shapes(old.tracking) == list_shapes(tracking):

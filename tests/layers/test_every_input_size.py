@@ -183,3 +183,26 @@ def test_a_kernel_that_is_too_wide_to_cover_every_size_asks_for_an_example():
         Constraint(layer, 1.0, 2)
     constraint = Constraint(layer, 1.0, 2, example_input=torch.zeros(1, 1, 16, 16))
     assert math.isfinite(constraint.norms()[""])
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_a_stored_state_may_lack_a_frozen_convolution(relative):
+    """Format 2 was written without such layers."""
+    model = nn.Sequential(nn.Conv2d(3, 8, 3).requires_grad_(False), nn.Linear(6, 4))
+    (previous := lipkern.Constraint(model[1:], 0.5, 2, relative=relative)).project()
+    constraint = lipkern.Constraint(model, 0.5, 2, relative=relative)
+    constraint.load_state_dict(previous.state_dict())
+    assert constraint.state_dict()["layers"]["1"]["counts"].tolist() == [1, 1]
+    model.requires_grad_()
+    with pytest.raises(ValueError, match=r"lacks \['0'\]"):
+        constraint.load_state_dict(previous.state_dict())
+
+
+def test_a_frozen_convolution_may_be_too_wide():
+    conv = nn.Conv2d(3, 4, 9, padding=4, padding_mode="reflect").requires_grad_(False)
+    constraint = lipkern.Constraint(nn.Sequential(conv, nn.Linear(4, 4)), 0.1, 2)
+    constraint.project()
+    assert constraint.norms() == {"1": pytest.approx(0.1, rel=1e-3)}
+    conv.requires_grad_()
+    with pytest.raises(ValueError, match="too wide a kernel"):
+        constraint.project()

@@ -330,6 +330,23 @@ def test_a_precision_setting_is_overridden_and_restored(
         assert getattr(matmul, name) == expected
 
 
+def test_an_inherited_precision_setting_stays_inherited():
+    matmul = torch.backends.mkldnn.matmul
+    with change_setting(matmul, "fp32_precision", "none"):
+        with (
+            torch.backends.flags(fp32_precision="tf32"),
+            products.require_full_precision(torch.device("cpu"), torch.float32),
+        ):
+            assert matmul.fp32_precision == "ieee"
+        assert matmul.fp32_precision == "none"
+
+
+def test_a_chunk_has_room_for_rounding_to_16_bits():
+    operator = get_operator(resolve_layer(nn.Linear(1, 1), None).geometry, (768, 3072))
+    layouts = [(chunks.MatrixLayout(operator, False, False, x),) * 24 for x in (False, True)]
+    assert [len(chunks.plan_chunks(x, torch.float16)) for x in layouts] == [1, 3]
+
+
 @pytest.mark.parametrize(
     ("shape", "expected"),
     [((8192, 28672), True), ((8193, 8193), False), ((128256, 4096), False), ((0, 5), False)],

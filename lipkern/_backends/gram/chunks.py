@@ -33,6 +33,8 @@ class MatrixLayout(NamedTuple):
     is_transposed: bool
     """Whether the weight is read through its transpose, which has the same singular values."""
     allows_in_place: bool
+    is_rounded: bool
+    """Whether the result is rounded stochastically to 16 bits."""
 
 
 class Batch(NamedTuple):
@@ -73,6 +75,8 @@ class _Entry(NamedTuple):
     is_in_place: bool
     rows: int
     columns: int
+    copy_bytes: int
+    """For each element: its float32 copy, and the temporaries of its rounding."""
     layer: int
     groups: int
 
@@ -82,7 +86,8 @@ def _create_entry(layer: int, layout: MatrixLayout) -> _Entry:
     shape = operator.rows, operator.channels * operator.taps
     rows, columns = shape[::-1] if layout.is_transposed else shape
     is_in_place = layout.allows_in_place and rows * columns >= _MIN_IN_PLACE_ELEMENTS
-    return _Entry(is_in_place, rows, columns, layer, operator.groups)
+    copy_bytes = 0 if is_in_place else 44 if layout.is_rounded else 4
+    return _Entry(is_in_place, rows, columns, copy_bytes, layer, operator.groups)
 
 
 def _get_short_side(entry: _Entry) -> int:
@@ -93,7 +98,7 @@ def _count_bytes(entry: _Entry, size: int, dtype: torch.dtype) -> int:
     """Counts the powers, their combination, the scaled matrix, its correction and its copy."""
     elements = entry.rows * entry.columns
     products = ((POWER_COUNT + 1) * size**2 + 2 * elements) * dtype.itemsize
-    return entry.groups * (products + (0 if entry.is_in_place else 4 * elements))
+    return entry.groups * (products + entry.copy_bytes * elements)
 
 
 def _create_chunk(entries: list[_Entry]) -> Chunk:

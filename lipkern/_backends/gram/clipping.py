@@ -45,7 +45,7 @@ def clip_matrices_(
         is_transposed = is_plain and weight.stride(0) < weight.stride(1)
         views.append(view := weight.detach().mT if is_transposed else weight.detach())
         allows_in_place = has_scale_kernel and is_plain and view.is_contiguous()
-        layouts.append(MatrixLayout(operator, is_transposed, allows_in_place))
+        layouts.append(MatrixLayout(operator, is_transposed, allows_in_place, first.itemsize == 2))
     caps = upload_caps(config.caps, get_widest_dtype(device), device)
     norms = caps.new_zeros(len(weights))
     with require_full_precision(device, product_dtype):

@@ -20,11 +20,14 @@ def get_accelerator_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def _list_settings(device: torch.device, dtype: torch.dtype) -> list[tuple[Any, str, Any, Any]]:
-    """Each setting has its module, its name, the required value and the current value."""
+    """Each setting has its module, its name, the required value and the value to restore."""
     matmul: Any = (torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn).matmul
     if device.type != "cuda" or dtype == torch.float32:
-        precision = matmul.fp32_precision
-        return [] if precision == "none" else [(matmul, "fp32_precision", "ieee", precision)]
+        if (precision := matmul.fp32_precision) in ("none", "ieee"):
+            return []
+        # Reading gives a value that is inherited too, and "none" restores the inheritance.
+        is_inherited = precision == torch.backends.fp32_precision
+        return [(matmul, "fp32_precision", "ieee", "none" if is_inherited else precision)]
     name = "allow_fp16_reduced_precision_reduction"
     allows_split_k = getattr(matmul, f"{name}_split_k")
     return [
