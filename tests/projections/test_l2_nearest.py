@@ -313,8 +313,8 @@ def test_triton_steps_on_a_transposed_weight_reuse_their_table(use_backend, monk
 
     addresses, allocations = set(), []
     monkeypatch.setattr(lanczos, "run_lanczos_", lambda _, table, *rest: addresses.add(table))
-    layer = set_weight(nn.Linear(40, 30), LAYOUTS["transposed"](randn(30, 40)))
-    constraint = make_tracking_constraint(layer, 1.0)
+    layer = set_weight(nn.Conv1d(8, 30, 5), LAYOUTS["transposed"](randn(30, 8, 5)))
+    constraint = make_tracking_constraint(layer, 1.0, (9,))
     for _ in range(5):
         constraint.project()
         allocations.append(torch.empty(30, 40))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ def _list_settings(device: torch.device, dtype: torch.dtype) -> list[tuple[Any, 
         if (precision := matmul.fp32_precision) in ("none", "ieee"):
             return []
         # Reading gives a value that is inherited too, and "none" restores the inheritance.
-        is_inherited = precision == torch.backends.fp32_precision
+        is_inherited = precision == cast(Any, torch.backends).fp32_precision
         return [(matmul, "fp32_precision", "ieee", "none" if is_inherited else precision)]
     name = "allow_fp16_reduced_precision_reduction"
     allows_split_k = getattr(matmul, f"{name}_split_k")
