@@ -159,7 +159,7 @@ def test_a_second_step_is_not_refused(device, p):
 @pytest.mark.gpu
 def test_a_moved_l2_weight_needs_an_eager_projection_before_a_capture(cuda):
     model = randomize_parameters(nn.Linear(23, 19)).to(cuda)
-    (constraint := Constraint(model, 0.5, 2)).project()
+    (constraint := Constraint(model, 0.5, 2, method="rescale")).project()
     model.weight.data = model.weight.data * 2
     with pytest.raises(RuntimeError, match="weight addresses while a CUDA graph is captured"):
         record_graph(constraint.project, cuda)
