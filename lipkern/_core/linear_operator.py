@@ -38,6 +38,11 @@ class Operator(NamedTuple):
     block_shape: tuple[int, int, int]
 
     @property
+    def short_side(self) -> int:
+        """The smaller dimension of one group's flattened weight."""
+        return min(self.rows, self.channels * self.taps)
+
+    @property
     def product_count(self) -> int:
         """The multiply-adds of one application."""
         return self.groups * self.rows * self.channels * self.taps * self.outputs

@@ -99,8 +99,7 @@ def _estimate_cost(layer: Layer, p: Norm, method: str) -> int:
         operator = get_operator(layer.geometry, tuple(layer.weight.shape))
         element_cost += operator.outputs
         if operator.is_matrix and method == "nearest":
-            gram_rows = min(operator.rows, operator.channels * operator.taps)
-            element_cost += gram_rows // _GRAM_ROWS_PER_COST
+            element_cost += operator.short_side // _GRAM_ROWS_PER_COST
     return element_cost * layer.weight.numel()
 
 

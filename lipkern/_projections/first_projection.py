@@ -59,6 +59,7 @@ def _estimate_norms(constraint_set: ConstraintSet, seed: int) -> tuple[Tensor, l
     """A step's search, from a random start. A negative `seed` differs from that of any step."""
     weights, _, geometries, *_, caps = constraint_set
     plan = spectral.get_plan(weights, geometries)
-    vectors, step_count = plan.allocate_vectors(weights[0]), weights[0].new_full((), seed).long()
+    vectors = plan.allocate_vectors(weights[0])
+    step_count = weights[0].new_full((), seed, dtype=torch.int64)
     config = create_tracking_config(TrackingOptions(), 0, caps, step_count, None)
     return plan.advance(weights, vectors, [], config).norms, vectors

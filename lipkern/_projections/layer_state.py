@@ -25,7 +25,7 @@ class LayerState:
     keys: tuple[Any, ...]
     """The keys of `max_norm` that apply to it."""
     norm_factor: float
-    """The layer's norm is this times the largest norm of a line. `norm` and `cap` omit it."""
+    """The layer's norm is this times what a back end measures. `norm` and `cap` omit it."""
     tracking: TrackingState
     counts: Tensor
     """How often the cap was exceeded, and how often the layer was projected."""

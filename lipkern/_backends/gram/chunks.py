@@ -67,8 +67,7 @@ def is_supported(operator: Operator) -> bool:
 
 def can_defer(operator: Operator) -> bool:
     """Whether Lanczos may leave it to Gram powers. A block that spans the matrix is exact."""
-    short = min(operator.rows, operator.channels * operator.taps)
-    return is_supported(operator) and operator.block_rows <= short
+    return is_supported(operator) and operator.block_rows <= operator.short_side
 
 
 class _Entry(NamedTuple):

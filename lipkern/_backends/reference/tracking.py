@@ -34,9 +34,13 @@ def track_layers_(
     """Also returns the deferred layers: matrices that still exceed their caps, for Gram powers."""
     assert config.caps is not None
     layers = zip(operators, weights, vectors, blocks or vectors, config.caps, strict=True)
-    trackers = [_LayerTracker(*layer, config) for layer in layers]
-    estimates = collect_estimates([tracker.run_schedule() for tracker in trackers])
-    return estimates, [i for i, tracker in enumerate(trackers) if tracker.is_deferred]
+    results, deferred = [], []
+    for index, layer in enumerate(layers):  # Each tracker holds a copy of its weight.
+        tracker = _LayerTracker(*layer, config)
+        results.append(tracker.run_schedule())
+        if tracker.is_deferred:
+            deferred.append(index)
+    return collect_estimates(results), deferred
 
 
 @dataclasses.dataclass
@@ -58,7 +62,7 @@ class _LayerTracker:
         self.previous_norms = self.previous_matrices.new_zeros(self.operator.groups)
         self.is_saturated = self.clip_counts.bool()
         self.is_deferred = False
-        rank = min(self.previous_matrices.shape[1:]) if can_defer(self.operator) else 1
+        rank = self.operator.short_side if can_defer(self.operator) else 1
         matrix_share = self.limits.matrix_remainder_share / math.sqrt(rank)
         self.remainder_share = min(self.config.remainder_share, matrix_share)
 
@@ -139,7 +143,7 @@ class _LayerTracker:
             jitter = limits.refresh_jitter if attempt > 1 else limits.block_jitter
             block = perturb(self.block, jitter, key ^ 0xFFFFFFFF)[groups]
             block[:, -1] = vector
-            if self.operator.block_rows > min(matrices.shape[1:]):
+            if self.operator.block_rows > self.operator.short_side:
                 attempt = 2  # A block that spans the matrix is exact once it is well conditioned.
             iterations = (1, limits.retry_iterations, limits.refresh_iterations)[min(attempt, 2)]
             result[groups], block = clip_matrix(
