@@ -35,12 +35,12 @@ def _get_entries(state: LayerState) -> dict[str, Any]:
     return {"counts": state.counts, **state.tracking}
 
 
-def save_states(states: Sequence[LayerState], p: Norm) -> dict[str, Any]:
+def save_states(states: Sequence[LayerState], p: Norm, equality: bool) -> dict[str, Any]:
     layers = {
         key: tree_map_only(Tensor, Tensor.clone, _get_entries(state))
         for key, state in _key_states(states).items()
     }
-    return {"format": _FORMAT, "p": p, "layers": layers}
+    return {"format": _FORMAT, "p": p, "equality": equality, "layers": layers}
 
 
 def _fill_block(stored: Mapping[str, Any], state: LayerState) -> Mapping[str, Any]:
@@ -85,7 +85,7 @@ def _may_be_absent(state: LayerState) -> bool:
     return has_no_size and not state.get_parameter().requires_grad
 
 
-def _check_options(saved: Mapping[str, Any], p: Norm, relative: bool) -> None:
+def _check_options(saved: Mapping[str, Any], p: Norm, equality: bool, relative: bool) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"state_dict must be a mapping, got {type(saved).__name__}")
     if saved.get("format") not in (1, _FORMAT):
@@ -98,6 +98,10 @@ def _check_options(saved: Mapping[str, Any], p: Norm, relative: bool) -> None:
             raise ValueError(f"state_dict has no valid entry {key!r}")
     if check_norm(saved["p"]) != p:
         raise ValueError(f"the state is for p={saved['p']}, but this constraint has p={p}")
+    if saved.get("equality", False) != equality:
+        raise ValueError(
+            f"the state is for equality={not equality}, but this constraint has equality={equality}"
+        )
     if ("reference_norms" in saved) != relative:
         raise ValueError(
             f"the state is for relative={not relative}, but this constraint has "
@@ -126,11 +130,12 @@ def load_states(
     states: Sequence[LayerState],
     selection: Selection,
     p: Norm,
+    equality: bool,
     relative: bool,
     saved: Mapping[str, Any],
 ) -> None:
     """Checks all of `saved`, its reference norms too, before it writes any layer's state."""
-    _check_options(saved, p, relative)
+    _check_options(saved, p, equality, relative)
     keyed, layers = _key_states(states), saved["layers"]
     if saved["format"] == 1:
         layers = _migrate_layers(layers, keyed, selection)

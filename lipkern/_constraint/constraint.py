@@ -49,6 +49,8 @@ class Constraint:
         method: "nearest" removes only what exceeds the cap: line by line, or with `p=2` singular
             value by singular value. "rescale" is `W ← W / max(1, ‖W‖ₚ / cap)`, from Gouk et al.,
             "Regularisation of Neural Networks by Enforcing Lipschitz Continuity".
+        equality: The norm is also raised to the cap. With "nearest", every line or singular value
+            is, which gives unit rows or orthogonal layers. With "rescale", the weight is scaled.
         relative: Each cap is `max_norm` times the layer's norm at the start of training, so
             weights may still be loaded. A layer whose norm is 0 is left alone.
         example_input: For `p=2`, an input at whose size the convolutions are capped. Without one,
@@ -78,6 +80,7 @@ class Constraint:
         p: Norm,
         *,
         method: str = "nearest",
+        equality: bool = False,
         relative: bool = False,
         example_input: Any = None,
         iterations: int = 6,
@@ -91,7 +94,7 @@ class Constraint:
         self._attachments = Attachments()
         self._plan_key: object = None
         sizes = InputSizes(example_input if p == 2 else None)
-        arguments = model, p, method, sizes, Ranks(process_group)
+        arguments = model, p, method, check_flag("equality", equality), sizes, Ranks(process_group)
         self._layers = (
             RelativeLayers(*arguments, attachments=self._attachments)
             if check_flag("relative", relative)
@@ -111,6 +114,10 @@ class Constraint:
     @property
     def method(self) -> str:
         return self._layers.method
+
+    @property
+    def equality(self) -> bool:
+        return self._layers.equality
 
     @property
     def process_group(self) -> Any:
@@ -201,7 +208,8 @@ class Constraint:
         active = [x for x in layers.list_active() if not is_abstract(x.get_parameter())]
         owners = self._attachments.assign_layers(layers.model, active)
         with torch.no_grad():
-            constraint_set = ConstraintSet.from_layers(list_layers(active), layers.p, layers.method)
+            options = layers.p, layers.method, layers.equality
+            constraint_set = ConstraintSet.from_layers(list_layers(active), *options)
             # Variances that need a broadcast would keep other layers out of the optimiser's kernel.
             separates = bool(replicas) and not has_dtensor(constraint_set.weights)
             keys = [(owners[x], separates and x.spec.variance is not None) for x in active]

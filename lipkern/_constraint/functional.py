@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._core.errors import check_flag
 from .._core.geometry import Layer, Norm, check_method, check_norm
 from .._distributed.fsdp import has_fsdp, refuse_fsdp1, refuse_fsdp_copies
 from .._layers.registry import KINDS
@@ -92,18 +93,20 @@ def project_(
     p: Norm,
     *,
     method: str = "nearest",
+    equality: bool = False,
     input_sizes: Sequence[InputSize] | None = None,
 ) -> Tensor:
     """Brings each weight within its cap, in place, and returns the norms from before.
 
-    `method` is as in `Constraint`. The result is 0-d for one layer and 1-d for a list.
+    `method` and `equality` are as in `Constraint`. The result is 0-d for one layer, and
+    1-d for a list.
 
     >>> weight = torch.tensor([[1.0, -2.0], [3.0, 4.0]])
     >>> project_(weight, 4.0, 1), weight
     (tensor(6.), tensor([[ 1.0000, -1.0000],
             [ 3.0000,  3.0000]]))
     """
-    options = p, method, input_sizes
+    options = p, method, equality, input_sizes
     is_cacheable = not (is_tracing() or (is_distributed() and has_fsdp()))
     if is_cacheable and (norms := _PLAN_CACHE.run(layers, max_norm, options)) is not None:
         return norms
@@ -112,9 +115,10 @@ def project_(
 
 @torch.no_grad()  # With gradients on, torch.compile would scale copies and then copy them back.
 def _plan_and_project(layers: Any, max_norm: Any, options: Any, is_cacheable: bool) -> Tensor:
-    p, method, input_sizes = options
+    p, method, equality, input_sizes = options
     p, sources = check_norm(p), _list_sources(layers)
     check_method(method)
+    check_flag("equality", equality)
     resolved = _resolve_layers(sources, input_sizes, p)
     if is_distributed():
         refuse_fsdp1(layer.weight for layer in resolved)
@@ -127,7 +131,7 @@ def _plan_and_project(layers: Any, max_norm: Any, options: Any, is_cacheable: bo
     if len(caps) != len(sources):
         raise ValueError(f"max_norm has {len(caps)} entries for {len(sources)} layers")
 
-    constraint_set = ConstraintSet.from_layers(resolved, p, method)
+    constraint_set = ConstraintSet.from_layers(resolved, p, method, equality)
     factors = list_norm_factors(constraint_set)
     constraint_set = constraint_set._replace(
         caps=[x / y for x, y in zip(caps, factors, strict=True)]

@@ -32,9 +32,16 @@ class CappedLayers:
     caps: Caps
 
     def __init__(
-        self, model: nn.Module, p: Norm, method: str, sizes: InputSizes, ranks: Ranks
+        self,
+        model: nn.Module,
+        p: Norm,
+        method: str,
+        equality: bool,
+        sizes: InputSizes,
+        ranks: Ranks,
     ) -> None:
         self.model, self.p, self.method, self.ranks = model, p, method, ranks
+        self.equality = equality
         self.states: list[LayerState] = []
         self.fsdp_modules: list[nn.Module] = []
         self.plan: ProjectionPlan | None = None
@@ -122,11 +129,11 @@ class CappedLayers:
 
     def state_dict(self) -> dict[str, Any]:
         self._update_states(select_layers(self.model, self.caps))
-        return save_states(self.states, self.p)
+        return save_states(self.states, self.p, self.equality)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._update_states(selection := select_layers(self.model, self.caps))
-        load_states(self.states, selection, self.p, self.is_relative, state_dict)
+        load_states(self.states, selection, self.p, self.equality, self.is_relative, state_dict)
 
 
 def is_trainable(layer: CappedMap | LayerState) -> bool:

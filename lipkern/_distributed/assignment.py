@@ -64,7 +64,7 @@ def create_partitions(
 
     Unsharded parameters come first, so that an error in one is raised before any shard is written.
     """
-    weights, _, _, p, method, _ = constraint_set
+    weights, _, _, p, _, method, _ = constraint_set
     uses: dict[int, list[int]] = {}
     for i, weight in enumerate(weights):
         uses.setdefault(id(weight), []).append(i)

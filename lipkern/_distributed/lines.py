@@ -46,7 +46,9 @@ class ShardedLineProjection(Projection):
             local.append(i)
             layers.append(Layer(shard.local, geometry, variance))
         subset = self.constraint_set.select(local)
-        subset = ConstraintSet.from_layers(layers, p, subset.method)._replace(caps=subset.caps)
+        subset = ConstraintSet.from_layers(layers, p, subset.method, subset.equality)._replace(
+            caps=subset.caps
+        )
         return local, spanning, dispatch_if_needed(LineProjection(subset))
 
     @override
@@ -100,7 +102,7 @@ class ShardedLineProjection(Projection):
     @disable_dynamo
     @torch.no_grad()
     def reduce_(self, norms: Tensor, counts: Tensor | None, skip: Tensor | None) -> None:
-        weights, _, geometries, p, method, caps = self.constraint_set
+        weights, _, geometries, p, _, method, caps = self.constraint_set
         shards = list_shards(weights)
         increment_versions(weights)
         if method == "rescale":

@@ -44,7 +44,7 @@ def _decode(
         raise ValueError(f"the geometry describes {len(diagonal)} variances, got {len(variances)}")
     by_layer = list(map(dict(zip(diagonal, variances, strict=True)).get, range(len(weights))))
     norm: Any = p[0] if len(p) == 1 else tuple(p)
-    return ConstraintSet(weights, by_layer, geometries, norm, method, list(caps))
+    return ConstraintSet(weights, by_layer, geometries, norm, False, method, list(caps))
 
 
 def _compute_line_gradients(

@@ -31,27 +31,30 @@ class ConstraintSet(NamedTuple):
     variances: list[Tensor | None]
     geometries: Geometries
     p: Norm
+    equality: bool
+    """Whether the norms are raised to the caps too."""
     method: str
     caps: list[float]
 
     @classmethod
     def from_layers(
-        cls, layers: Sequence[Layer], p: Norm, method: str = "rescale", caps: Sequence[float] = ()
+        cls, layers: Sequence[Layer], p: Norm, method: str = "rescale", equality: bool = False
     ) -> Self:
         weights, variances = [x.weight for x in layers], [x.variance for x in layers]
-        return cls(weights, variances, tuple([x.geometry for x in layers]), p, method, list(caps))
+        return cls(weights, variances, tuple([x.geometry for x in layers]), p, equality, method, [])
 
     def get_layer(self, index: int) -> Layer:
         return Layer(self.weights[index], self.geometries[index], self.variances[index])
 
     def select(self, indices: Sequence[int]) -> "ConstraintSet":
-        weights, variances, geometries, p, method, caps = self
+        weights, variances, geometries, p, equality, method, caps = self
         if isinstance(caps, CapTable):
             caps = caps.select(indices)
         elif caps:
             caps = select_items(caps, indices)
         tensors = select_items(weights, indices), select_items(variances, indices)
-        return ConstraintSet(*tensors, tuple(select_items(geometries, indices)), p, method, caps)
+        geometries = tuple(select_items(geometries, indices))
+        return ConstraintSet(*tensors, geometries, p, equality, method, caps)
 
 
 class Projection:

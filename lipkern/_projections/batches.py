@@ -16,7 +16,7 @@ from .spectral import SpectralProjection, select_spectral_method
 
 def create_batches(constraint_set: ConstraintSet, keys: Sequence[Hashable] = ()) -> list[Batch]:
     """Layers whose entries in `keys` differ are in different batches."""
-    weights, _, geometries, p, method, _ = constraint_set
+    weights, _, geometries, p, _, method, _ = constraint_set
     groups: dict[tuple[Any, ...], list[int]] = {}
     for i, (weight, geometry) in enumerate(zip(weights, geometries, strict=True)):
         strategy: tuple[Any, ...] = LineProjection, method, None

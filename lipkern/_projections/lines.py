@@ -35,7 +35,7 @@ class LineProjection(Projection):
 
     @override
     def get_line_arguments(self, norms: Tensor, counts: Tensor | None) -> LineArguments:
-        weights, variances, geometries, p, method, caps = self.constraint_set
+        weights, variances, geometries, p, _, method, caps = self.constraint_set
         plan = _get_plan(geometries, p, method)
         return LineArguments(plan, weights, variances, self.patterns, caps, norms, counts)
 
@@ -98,7 +98,7 @@ class LineProjection(Projection):
 
     @override
     def reduce_(self, norms: Tensor, counts: Tensor | None, skip: Tensor | None) -> None:
-        weights, _, _, p, method, caps = constraint_set = self.constraint_set
+        weights, _, _, p, _, method, caps = constraint_set = self.constraint_set
         if method == "rescale":
             return super().reduce_(norms, counts, skip)
         if not (unsupported := self._launch(norms, counts, skip, measure=False)):
