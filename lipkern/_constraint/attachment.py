@@ -19,6 +19,7 @@ from .._projections.plan import Fusion, Owners
 from .._projections.reflection import Reflection
 from .._utils.compat import ends_with_step_hooks
 from .caps import format_names
+from .gradient_hook import prepare_step, register_correction
 from .ties import Ties
 from .watcher import notify_step
 
@@ -38,6 +39,8 @@ class AttachedProjection(NamedTuple):
     """Takes a sampler's parameters, before its update."""
     run: Callable[..., None]
     """Takes GradScaler's `found_inf` or None, and whether the step has run the fusion."""
+    correct_gradients: Callable[[], None] | None
+    """Runs before the update, if the constraint has such a stage."""
 
 
 class Attachment:
@@ -96,7 +99,7 @@ class Attachments:
         projections = list(map(create_projection, attachments))
         handle = _Handle(self._by_handle)
         self._by_handle[handle.id] = attachments
-        handle.hooks = list(map(_install_hook, optimizers, projections))
+        handle.hooks = [x for hooks in map(_install_hooks, optimizers, projections) for x in hooks]
         for attachment, projection in zip(attachments, projections, strict=True):
             for sampler in attachment.list_samplers():
                 handle.hooks.append(sampler._register_reflection(projection.get_reflection))
@@ -203,14 +206,17 @@ def _unwrap_framework(optimizer: Any) -> Any:
     return optimizer
 
 
-def _install_hook(optimizer: Any, projection: AttachedProjection) -> RemovableHandle:
+def _install_hooks(optimizer: Any, projection: AttachedProjection) -> list[RemovableHandle]:
     target = _unwrap_framework(optimizer)
     if not ends_with_step_hooks(target) or _list_inner_optimizers(target):
-        return _wrap_step(optimizer, _list_inner_optimizers(optimizer), projection)
+        return [_wrap_step(optimizer, _list_inner_optimizers(optimizer), projection)]
     register = getattr(target, "_register_projection", None)
-    return (register and register(projection)) or target.register_step_post_hook(
+    hook = (register and register(projection)) or target.register_step_post_hook(
         lambda stepped, *_: projection.run(_get_found_inf(stepped))
     )
+    if correct := projection.correct_gradients:
+        return [hook, register_correction(target, lambda: correct)]
+    return [hook]
 
 
 def _is_framework_wrapper(optimizer: Any) -> bool:
@@ -241,6 +247,9 @@ def _wrap_step(
     attached[handle.id] = projection
     original, depth = optimizer.step, 0
 
+    def get_correction() -> Callable[[], None] | None:
+        return attached[handle.id].correct_gradients if depth == 0 and attached else None
+
     def project_after(stepped: Any, *_: Any) -> None:
         if depth == 0 and attached:
             attached[handle.id].run(_get_found_inf(stepped))
@@ -251,6 +260,7 @@ def _wrap_step(
             return type(self).step(self, *args, **kwargs)
         if attached:  # It may not be a torch optimiser, whose step runs the global hooks.
             notify_step(_unwrap_framework(self))
+        args, kwargs = prepare_step(get_correction(), args, kwargs)
         depth += 1
         try:
             result = original(*args, **kwargs)
@@ -263,4 +273,6 @@ def _wrap_step(
     vars(optimizer)["step"] = types.MethodType(step, optimizer)
     for each in filter(ends_with_step_hooks, inner):
         each.register_step_post_hook(project_after)
+        if projection.correct_gradients:
+            register_correction(each, get_correction)
     return handle

@@ -14,7 +14,7 @@ from .._core.errors import check_flag
 from .._core.geometry import Norm, check_method, check_norm
 from .._distributed.fsdp import reshard_modules
 from .._distributed.ranks import Ranks
-from .._projections.base import ConstraintSet
+from .._projections.base import ConstraintSet, is_orthogonal
 from .._projections.metrics import Metrics
 from .._projections.plan import Fusion, ProjectionPlan
 from .._projections.reflection import Reflection, require_reflection
@@ -197,6 +197,13 @@ class Constraint:
         if attachment and self._attachments.needs_report:
             self._attachments.report_unowned(layers.model, layers.list_active())
 
+    @disable_dynamo
+    def _correct_gradients(self, attachment: Attachment) -> None:
+        batches = self._get_current_plan().list_batches(attachment)
+        with torch.no_grad():
+            for batch in batches:
+                batch.correct_gradients_()
+
     def _create_plan(self, replicas: Ranks | None) -> ProjectionPlan:
         layers = self._layers
         for device in {parameter.device for parameter in layers.model.parameters()}:
@@ -237,8 +244,14 @@ class Constraint:
             parameters = set(attachment.list_parameters())
             states = [x for x in self._layers.list_active() if x.get_parameter() in parameters]
             require_reflection(states, self.p)
-        stages: Any = self._get_fusion, self._get_reflection, self._project
-        return AttachedProjection(*(functools.partial(stage, attachment) for stage in stages))
+        stages: Any = self._get_fusion, self._get_reflection, self._project, self._correct_gradients
+        get_fusion, get_reflection, run, correct = (
+            functools.partial(x, attachment) for x in stages
+        )
+        has_correction = is_orthogonal(self.p, self.method, self.equality)
+        return AttachedProjection(
+            get_fusion, get_reflection, run, correct if has_correction else None
+        )
 
     def norms(self) -> dict[str, float]:
         """Each capped layer's current norm, run to convergence. Tracking is not affected.

@@ -88,7 +88,7 @@ class CappedLayers:
 
     def _update_states(self, selection: Selection) -> None:
         identities = match_identities(selection, self._identities)
-        options = self.p, self.method, self._sizes
+        options = self.p, self.method == "nearest" and not self.equality, self._sizes
         self.states = create_states(self.model, selection, identities, *options, self.states)
 
     def refresh(self) -> Selection:
@@ -120,7 +120,7 @@ class CappedLayers:
         layers = list_layers(states)
         if has_dtensor(layer.weight for layer in layers) and self.ranks.has_peers():
             layers = synchronize_variances(layers, self.ranks)
-        constraint_set = ConstraintSet.from_layers(layers, self.p)
+        constraint_set = ConstraintSet.from_layers(layers, self.p, self.method, self.equality)
         values = measure_batches(constraint_set, create_state_batches(states, constraint_set))
         norms: dict[str, float] = {}
         for state, norm in zip(states, values.tolist(), strict=True):

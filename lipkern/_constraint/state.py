@@ -64,11 +64,14 @@ def create_states(
     selection: Selection,
     identities: Sequence[MapIdentity],
     p: Norm,
-    method: str,
+    has_block: bool,
     sizes: InputSizes,
     previous: Sequence[LayerState],
 ) -> list[LayerState]:
-    """A map that is unchanged keeps its counts and tracking state from `previous`."""
+    """A map that is unchanged keeps its counts and tracking state from `previous`.
+
+    `has_block` says whether l2 clips singular values, and so tracks a block of their vectors.
+    """
     needs_size = [p == 2 and each.spec.geometry.is_conv for each in selection.capped]
     if any(needs_size):
         sizes.update(model, selection)
@@ -80,7 +83,9 @@ def create_states(
             layer = get_local_layer(each.module, spec)
             factor = compute_norm_factor(geometry, layer.weight.shape, p)
             try:
-                tracking = create_tracking_state(layer, method) if is_spectral(geometry, p) else {}
+                tracking = (
+                    create_tracking_state(layer, has_block) if is_spectral(geometry, p) else {}
+                )
             except ValueError:
                 if each.spec.get_parameter(each.module).requires_grad:
                     raise

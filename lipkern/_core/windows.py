@@ -41,6 +41,26 @@ def compute_size_factor(geometry: Geometry, shape: Sequence[int]) -> float:
     return 1 / math.prod([share for _, share in _list_reference_axes(geometry, shape)])
 
 
+def compute_spread_factor(geometry: Geometry, shape: Sequence[int]) -> float:
+    """As `compute_size_factor`, for the root of the difference between the largest and least σ².
+
+    For a layer with more outputs than inputs, that holds only on the input pixels that all of their
+    windows read, which are fewer by the number of lags.
+    """
+    if geometry.input_size is not None or not is_shift_invariant(geometry, shape):
+        return compute_size_factor(geometry, shape)
+    axes = [(_count_lags(x.axis), x.outputs) for x in get_window(geometry, shape)]
+    return 1 / math.prod([_compute_share(lags, outputs - lags) for lags, outputs in axes])
+
+
+def is_shift_invariant(geometry: Geometry, shape: Sequence[int]) -> bool:
+    """Whether the layer is part of one on an infinite or periodic input, whose norm bounds it."""
+    axes = geometry.get_axes(shape)
+    sizes = geometry.input_size or [0] * len(axes)
+    pairs = zip(axes, sizes, strict=True)
+    return all(not has_borders(x) or (size and _is_circulant(x, size)) for x, size in pairs)
+
+
 def _reduce_axis(axis: Axis, inputs: int, outputs: int) -> WindowAxis:
     """Windows that do not overlap repeat one matrix, so a 1×1 convolution reduces to one pixel."""
     if axis.before == axis.after == 0 and axis.stride >= axis.extent:
@@ -71,7 +91,7 @@ def has_borders(axis: Axis) -> bool:
     return axis.stride > 1 or not _is_circulant(axis, axis.smallest_input)
 
 
-def _get_effective_stride(axis: Axis) -> int:
+def get_effective_stride(axis: Axis) -> int:
     """On an infinite input, the axis has the norm of an undilated one with this stride."""
     # This is stride / gcd(stride, dilation), but torch.compile cannot trace math.gcd.
     return next(n for n in range(1, axis.stride + 1) if n * axis.dilation % axis.stride == 0)
@@ -79,7 +99,7 @@ def _get_effective_stride(axis: Axis) -> int:
 
 def _count_lags(axis: Axis) -> int:
     """The degree of the axis's frequency response, with each phase of the input as a channel."""
-    return (axis.taps - 1) // _get_effective_stride(axis)
+    return (axis.taps - 1) // get_effective_stride(axis)
 
 
 def _cover_frequencies(axis: Axis, share: float) -> tuple[WindowAxis, float]:
@@ -89,13 +109,17 @@ def _cover_frequencies(axis: Axis, share: float) -> tuple[WindowAxis, float]:
     square. A wave of the peak's frequency under a sine window of m outputs has a mean sin²(θ / 2)
     of sin²(π / (2m + 2)).
     """
-    lag_count, stride = _count_lags(axis), _get_effective_stride(axis)
+    lag_count, stride = _count_lags(axis), get_effective_stride(axis)
     if lag_count <= 0:
         return WindowAxis(Axis(axis.taps, 1, 1, 0, 0, "zeros"), axis.taps, 1), 1.0
     outputs = math.ceil(math.pi / 2 / math.asin(math.sqrt(1 - share**2) / lag_count)) - 1
-    reached = math.sqrt(1 - (lag_count * math.sin(math.pi / (2 * outputs + 2))) ** 2)
+    reached = _compute_share(lag_count, outputs)
     plain = Axis(axis.taps, stride, 1, 0, 0, "zeros")
     return WindowAxis(plain, (outputs - 1) * stride + axis.taps, outputs), reached
+
+
+def _compute_share(lag_count: int, outputs: int) -> float:
+    return math.sqrt(1 - (lag_count * math.sin(math.pi / (2 * outputs + 2))) ** 2)
 
 
 def _cover_sizes(axis: Axis, share: float) -> tuple[WindowAxis, float]:

@@ -21,6 +21,11 @@ def select_items[T](items: Sequence[T], indices: Sequence[int]) -> list[T]:
     return [items[i] for i in indices]
 
 
+def is_orthogonal(p: Norm, method: str, equality: bool) -> bool:
+    """Whether these options set every singular value to the cap."""
+    return p == 2 and method == "nearest" and equality
+
+
 class ConstraintSet(NamedTuple):
     """The weights of some linear maps whose norm `p` must be within their caps.
 
@@ -42,6 +47,10 @@ class ConstraintSet(NamedTuple):
     ) -> Self:
         weights, variances = [x.weight for x in layers], [x.variance for x in layers]
         return cls(weights, variances, tuple([x.geometry for x in layers]), p, equality, method, [])
+
+    @property
+    def is_orthogonal(self) -> bool:
+        return is_orthogonal(self.p, self.method, self.equality)
 
     def get_layer(self, index: int) -> Layer:
         return Layer(self.weights[index], self.geometries[index], self.variances[index])
@@ -109,6 +118,9 @@ class Projection:
     ) -> Tensor:
         """As `project_`, for a constraint's step, which may start from the last step's `states`."""
         return self.project_(counts, skip)
+
+    def correct_gradients_(self, gradients: Sequence[Tensor | None]) -> None:
+        """Removes the part of each layer's gradient that the projection would undo."""
 
     def get_line_arguments(self, norms: Tensor, counts: Tensor | None) -> LineArguments | None:
         """Returns None unless the extension can run `project_` alone, into these tensors."""

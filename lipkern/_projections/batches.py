@@ -11,6 +11,7 @@ from .._core.geometry import is_spectral
 from .._core.taps import compute_norm_factor
 from .base import Batch, ConstraintSet
 from .lines import LineProjection
+from .orthogonal import OrthogonalProjection
 from .spectral import SpectralProjection, select_spectral_method
 
 
@@ -20,7 +21,9 @@ def create_batches(constraint_set: ConstraintSet, keys: Sequence[Hashable] = ())
     groups: dict[tuple[Any, ...], list[int]] = {}
     for i, (weight, geometry) in enumerate(zip(weights, geometries, strict=True)):
         strategy: tuple[Any, ...] = LineProjection, method, None
-        if is_spectral(geometry, p):
+        if is_spectral(geometry, p) and constraint_set.is_orthogonal:
+            strategy = OrthogonalProjection, method, weight.dtype
+        elif is_spectral(geometry, p):
             layer_method = select_spectral_method(method, weight, geometry)
             strategy = SpectralProjection, layer_method, weight.dtype
         groups.setdefault((*strategy, weight.device, keys[i] if keys else None), []).append(i)

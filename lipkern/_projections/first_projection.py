@@ -41,7 +41,7 @@ def project_first_(projection: Projection, counts: Tensor, skip: Tensor | None) 
 
 def _project_to_tolerance_(constraint_set: ConstraintSet, skip: Tensor | None) -> Tensor:
     weights, *_, method, caps = constraint_set
-    norms, vectors = _estimate_norms(constraint_set, seed=-1)
+    norms, vectors = estimate_norms(constraint_set, seed=-1)
     if method == "rescale":
         scale_(weights, norms, caps, None, skip)
     elif skip is None or not skip.item():
@@ -51,11 +51,11 @@ def _project_to_tolerance_(constraint_set: ConstraintSet, skip: Tensor | None) -
         # Clipping one use of a weight can raise the norm of another.
         if tied := [i for i, owner in enumerate(owners) if owners.count(owner) > 1]:
             subset = constraint_set.select(tied)
-            scale_(subset.weights, _estimate_norms(subset, seed=-2)[0], subset.caps, None, None)
+            scale_(subset.weights, estimate_norms(subset, seed=-2)[0], subset.caps, None, None)
     return norms
 
 
-def _estimate_norms(constraint_set: ConstraintSet, seed: int) -> tuple[Tensor, list[Tensor]]:
+def estimate_norms(constraint_set: ConstraintSet, seed: int) -> tuple[Tensor, list[Tensor]]:
     """A step's search, from a random start. A negative `seed` differs from that of any step."""
     weights, _, geometries, *_, caps = constraint_set
     plan = spectral.get_plan(weights, geometries)

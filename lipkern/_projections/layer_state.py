@@ -40,6 +40,13 @@ class LayerState:
     def get_layer(self) -> Layer:
         return get_local_layer(self.module, self.spec)
 
+    def get_gradient(self) -> Tensor | None:
+        """Returns the same view of the parameter's gradient as the plan has of the parameter."""
+        gradient = self.get_parameter().grad
+        if gradient is None or gradient.is_sparse:
+            return None
+        return gradient if self.needs_gathering() else self.spec.view_weight(gradient)
+
     def needs_gathering(self) -> bool:
         return self.spec.is_view and is_dtensor(self.get_parameter())
 

@@ -74,6 +74,11 @@ class PlannedBatch:
             for i, value in zip(self._variances, values, strict=True):
                 self.projection.constraint_set.variances[i] = value
 
+    def correct_gradients_(self) -> None:
+        """A layer is left out until its first projection, since it is not yet orthogonal."""
+        gradients = [x.get_gradient() if x.tracking.get("warm") else None for x in self.states]
+        self.projection.correct_gradients_(gradients)
+
     def project_(self, skip: Tensor | None, options: TrackingOptions) -> None:
         norms, self.unreflected_norms = self.unreflected_norms, None
         if norms is None and self.arguments and _C.project_lines(self.arguments, skip):

@@ -63,7 +63,7 @@ class SpectralProjection(Projection):
     ) -> Tensor:
         if all(state["warm"] for state in states) or is_capturing(counts.device):
             return self._step(counts, skip, states, options)
-        norms = project_first_(self, counts, skip)
+        norms = self._project_first_(counts, skip, states, options)
         for state in states if skip is None or not skip.item() else ():
             state["warm"] = True
         if counts.is_cuda or get_spectral_backend(counts.device) == "triton":
@@ -71,6 +71,15 @@ class SpectralProjection(Projection):
             # a CUDA graph may capture.
             self._step(counts, counts.new_ones((), dtype=torch.float32), states, options)
         return norms
+
+    def _project_first_(
+        self,
+        counts: Tensor,
+        skip: Tensor | None,
+        states: list[TrackingState],
+        options: TrackingOptions,
+    ) -> Tensor:
+        return project_first_(self, counts, skip)
 
     def _step(
         self,
@@ -94,14 +103,14 @@ class SpectralProjection(Projection):
         return norms
 
 
-def create_tracking_state(layer: Layer, method: str) -> TrackingState:
+def create_tracking_state(layer: Layer, has_block: bool) -> TrackingState:
     """Returns zeros for the top singular vectors' estimates, which are not yet `warm`."""
     operator, dtype = (
         get_operator(layer.geometry, layer.weight.shape),
         get_compute_dtype(layer.weight),
     )
     shapes: dict[str, tuple[int, ...]] = {"vector": operator.vector_shape}
-    if method == "nearest":
+    if has_block:
         shapes["block"] = operator.block_shape
     tensors = {name: torch.zeros(x, dtype=dtype, device="cpu") for name, x in shapes.items()}
     return {**tensors, "warm": False}

@@ -1,6 +1,7 @@
 """Modules and parametrisations for networks with a bounded Lipschitz constant."""
 
 from ._group_sort import GroupSort
+from ._init import init_orthogonal_
 from ._spectral_norm import remove_spectral_norm, spectral_norm
 
-__all__ = ["GroupSort", "remove_spectral_norm", "spectral_norm"]
+__all__ = ["GroupSort", "init_orthogonal_", "remove_spectral_norm", "spectral_norm"]

@@ -1,0 +1,1 @@
+"""Orthogonal layers, in torch's matrix products on every device."""
