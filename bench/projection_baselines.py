@@ -27,6 +27,7 @@ from lipkern._bench.lines import Lines, get_magnitudes, rescale_by_norm_, soft_t
 from lipkern._bench.timing import Call, chain_calls
 from lipkern._bench.torch_clipping import CLIPPING_ALGORITHMS, make_torch_clipping
 from lipkern._bench.workload import Workload
+from lipkern._core.geometry import Norm
 
 UNIT_NORM = (2, math.inf)
 _UNROLLED = ("loop", "batched", "compiled", "graph", "batched_graph")
@@ -71,6 +72,25 @@ def make_torch_projection(
         calls = make_calls(_get_algorithm(workload, algorithm, is_compiled), workload.list_lines())
     call = chain_calls(*calls, *eager.make_batch_norm_calls(workload))
     return compile_static(call) if execution.endswith("graph") else call
+
+
+def list_normalization_implementations(p: Norm) -> list[str]:
+    return ["loop", "compiled", "graph", *["foreach"] * (p == "fro")]
+
+
+def make_torch_normalization(matrices: list[Tensor], p: Norm, execution: str) -> Call:
+    """Sets the l2 norm of each row, column or whole matrix to 1, in place."""
+    if execution == "foreach":
+        return lambda: torch._foreach_div_(matrices, torch._foreach_norm(matrices))
+    dim = (0, 1) if p == "fro" else 1 if p == UNIT_NORM else 0
+    normalize_ = compile_static(_normalize_) if execution == "compiled" else _normalize_
+    call = chain_calls(*(functools.partial(normalize_, matrix, dim) for matrix in matrices))
+    return compile_static(call) if execution == "graph" else call
+
+
+def _normalize_(matrix: Tensor, dim: int | tuple[int, int]) -> None:
+    """This is `F.normalize` without its copy."""
+    matrix.div_(torch.linalg.vector_norm(matrix, dim=dim, keepdim=True).clamp_(min=1e-12))
 
 
 def _get_algorithm(workload: Workload, name: str, is_compiled: bool) -> eager.LineProjection:

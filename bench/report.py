@@ -29,7 +29,15 @@ from results import (
 )
 
 REGION = re.compile(r"<!-- table:(\S+) -->.*?<!-- /table -->", re.DOTALL)
-NORM_LABELS = {"l1": "ℓ1", "l2": "ℓ2", "linf": "ℓ∞", "2toinf": "2→∞", "": ""}
+NORM_LABELS = {
+    "l1": "ℓ1",
+    "l2": "ℓ2",
+    "linf": "ℓ∞",
+    "2toinf": "2→∞",
+    "1to2": "1→2",
+    "fro": "Frobenius",
+    "": "",
+}
 SLOWEST_CASE_COUNT = 5
 
 type Cells = dict[str, str]

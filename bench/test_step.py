@@ -1,16 +1,21 @@
-"""Langevin Adam's step: with caps, with noise alone, and with neither."""
+"""Langevin Adam's step: with caps, on spheres, with noise alone, and with none of these."""
 
 import itertools
 
 import pytest
 from measurement import Timer
-from projection_baselines import make_torch_projection
+from projection_baselines import (
+    list_normalization_implementations,
+    make_torch_normalization,
+    make_torch_projection,
+)
 from recording import Recorder
 from results import BARE_ADAM, LIPKERN, UNTRANSPOSED
 from step_baselines import make_torch_step
 from workloads import (
     DEFAULT_MODELS,
     MODEL_LINE_CASES,
+    SPHERE_NORMS,
     assert_caps_bind,
     make_bare_adam,
     make_capped_step,
@@ -61,6 +66,29 @@ def test_noiseless(timer: Timer, recorder: Recorder, model: str, optimizer: str)
         LIPKERN: workload.make_optimizer(optimizer, sigma=0).step,
     }
     recorder.add_rows(timer.measure(calls))
+
+
+@pytest.mark.parametrize("norm", SPHERE_NORMS)
+@pytest.mark.parametrize("model", ["mlp30", "gpt2", "gpt2_conv1d"])
+def test_sphere(timer: Timer, recorder: Recorder, model: str, norm: str) -> None:
+    """Unit rows, columns or matrices without noise, against fused Adam and then a normalisation."""
+    if model == "gpt2_conv1d":
+        pytest.importorskip("transformers")
+    workload, p, calls = make_workload(model, timer.device), SPHERE_NORMS[norm], {}
+    for name in timer.select_baselines(list_normalization_implementations(p)):
+        clone = workload.clone()
+        calls[name] = chain_calls(
+            make_torch_step(clone, "loop", sigma=0),
+            make_torch_normalization(clone.weights, p, name),
+        )
+    calls[BARE_ADAM] = make_bare_adam(workload)
+    optimizer = workload.make_optimizer(sigma=0)
+    lipkern.project_(workload.weights, 1.0, p, equality=True)
+    constraint = lipkern.Constraint(workload.model, 1.0, p, equality=True)
+    constraint.attach(optimizer)
+    rows = timer.measure(calls | {LIPKERN: optimizer.step}, time_factor=3)
+    assert_caps_bind(constraint)
+    recorder.add_rows(rows)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -19,6 +19,7 @@ from lipkern._bench.torch_clipping import CLIPPING_ALGORITHMS
 from lipkern._bench.workload import METHODS, Workload
 
 NORMS = {"l1": 1, "l2": 2, "linf": math.inf, "2toinf": UNIT_NORM}
+SPHERE_NORMS = {"2toinf": UNIT_NORM, "1to2": (1, 2), "fro": "fro"}
 DEFAULT_MODELS = ("mlp30", "resnet20", "vgg19", "resnet50", "gpt2")
 LINE_CASES = [(norm, method) for method in METHODS for norm in ("linf", "l1")]
 MODEL_LINE_CASES = [(model, *case) for case, model in itertools.product(LINE_CASES, DEFAULT_MODELS)]

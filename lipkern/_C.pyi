@@ -54,6 +54,7 @@ class Sum:
     ROWS: ClassVar[Sum]
     COLUMNS: ClassVar[Sum]
     DIAGONAL: ClassVar[Sum]
+    ALL: ClassVar[Sum]
 
 class Method:
     RESCALE: ClassVar[Method]
@@ -77,7 +78,9 @@ class LineCall:
     ) -> bool: ...
 
 class LinePlan:
-    def __init__(self, entries: Sequence[LineEntry] | None, method: Method) -> None: ...
+    def __init__(
+        self, entries: Sequence[LineEntry] | None, method: Method, equality: bool
+    ) -> None: ...
 
 def project_lines(arguments: Any, skip: Tensor | None) -> bool: ...
 def describe_lines(

@@ -5,7 +5,7 @@ import math
 
 import torch
 from hypothesis import strategies as st
-from support import use_threads
+from support import COLUMN_NORMS, use_threads
 from torch import nn
 
 _CONVS = {
@@ -38,20 +38,35 @@ def compute_true_norm(layer, p, input_size=None):
     is_matrix = isinstance(layer, torch.Tensor)
     matrix = layer.detach().cpu().double() if is_matrix else compute_jacobian(layer, input_size)
     if isinstance(p, tuple):
-        return matrix.norm(dim=1).max().item()
+        return matrix.norm(dim=0 if p in COLUMN_NORMS else 1).max().item()
     if p == 2 and matrix.numel():  # As accurate as an SVD for the largest value, and faster.
         gram = matrix @ matrix.T if len(matrix) < matrix.shape[1] else matrix.T @ matrix
         return torch.linalg.eigvalsh(gram)[-1].sqrt().item()
     return torch.linalg.matrix_norm(matrix, p).item()
 
 
-def project_rows(matrix, cap, p):
-    """Each row's nearest point in the l1 ball, by sorting, or in the l2 ball for (2, inf)."""
+def project_rows(matrix, cap, p, equality=False):
+    """Each row's nearest point in the l1 ball, by sorting, or in the l2 ball if `p` is a pair.
+
+    With `equality` it is on the sphere, unless the row is zero.
+    """
     if isinstance(p, tuple):
-        return matrix / (matrix.norm(dim=1, keepdim=True) / cap).clamp(min=1)
+        ratios = matrix.norm(dim=1, keepdim=True) / cap
+        return matrix / (ratios.where(ratios > 0, 1) if equality else ratios.clamp(min=1))
     sums = matrix.abs().sort(dim=1, descending=True).values.cumsum(1)
     thresholds = ((sums - cap) / torch.arange(1, matrix.shape[1] + 1)).amax(1, keepdim=True)
-    return matrix.sign() * (matrix.abs() - thresholds.clamp(min=0)).clamp(min=0)
+    thresholds = thresholds.where(sums[:, -1:] > 0, 0) if equality else thresholds.clamp(min=0)
+    return (matrix.abs() - thresholds).clamp(min=0) * torch.where(matrix < 0, -1, 1)
+
+
+def project_matrix(matrix, cap, p, equality=False):
+    """The nearest point in any norm but l2, in float64 on the CPU."""
+    matrix = matrix.detach().cpu().double()
+    if p == "fro":
+        return project_rows(matrix.reshape(1, -1), cap, (2, math.inf), equality).view(matrix.shape)
+    if p in COLUMN_NORMS:
+        return project_rows(matrix.T, cap, p, equality).T
+    return project_rows(matrix, cap, p, equality)
 
 
 def randomize_parameters(layer, seed=0):

@@ -16,7 +16,9 @@ from lipkern import optim
 from lipkern._core.rule_config import RULES
 
 INF = math.inf
-TWO_TO_INF = (2, INF)
+TWO_TO_INF, ONE_TO_TWO = (2, INF), (1, 2)
+LINE_NORMS = {"1": 1, "inf": INF, "2,inf": TWO_TO_INF, "1,2": ONE_TO_TWO}
+COLUMN_NORMS = (1, ONE_TO_TWO)  # Their lines are the columns of a matrix.
 FLOATS = (torch.float32, torch.float64)
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -41,7 +43,11 @@ every_sampler = pytest.mark.parametrize("name", SAMPLERS)
 every_optimizer = pytest.mark.parametrize("name", FULL_STATE)
 every_p = pytest.mark.parametrize("p", [1, 2, INF])
 absolute_sums = pytest.mark.parametrize("p", [1, INF])
-every_line_norm = pytest.mark.parametrize("p", [1, INF, TWO_TO_INF], ids=["1", "inf", "2,inf"])
+every_line_norm = pytest.mark.parametrize("p", LINE_NORMS.values(), ids=LINE_NORMS)
+every_fused_norm = pytest.mark.parametrize(
+    "p", [*LINE_NORMS.values(), "fro"], ids=[*LINE_NORMS, "fro"]
+)
+ball_and_sphere = pytest.mark.parametrize("equality", [False, True], ids=["ball", "sphere"])
 every_method = pytest.mark.parametrize("method", ["nearest", "rescale"])
 every_dtype = pytest.mark.parametrize("dtype", FLOATS + HALVES, ids=str)
 every_half = pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -129,12 +135,19 @@ def make_input_batch(device="cpu", dtype=torch.float32):
     return randn(4, 2, 6, 6, device=device, dtype=dtype)
 
 
-def make_constrained_training(p, device="cpu", dtype=torch.float32, method="nearest", **options):
+def make_constrained_training(
+    p, device="cpu", dtype=torch.float32, method="nearest", equality=False, **options
+):
     """`make_small_model`, its optimiser and the attached constraint."""
     model = make_small_model(device, dtype)
     optimizer = make_optimizer("Adam", model.parameters(), **options)
     constraint = lipkern.Constraint(
-        model, 0.25, p, method=method, example_input=make_input_batch(device, dtype)
+        model,
+        0.25,
+        p,
+        method=method,
+        equality=equality,
+        example_input=make_input_batch(device, dtype),
     )
     constraint.attach(optimizer)
     return model, optimizer, constraint

@@ -1,6 +1,7 @@
 // The nearest point of a line within its cap is sign(w) max(|w| - threshold, 0), at the threshold
 // where the absolute sum equals the cap. That sum is convex and piecewise linear in the threshold,
 // so Newton's method from 0 rises to it without overshooting and without a sort (Michelot, 1986).
+// From inside an l1 sphere, the nearest point has a negative threshold, which needs no search.
 //
 // `S` is the type of the elements' arithmetic. `V` is double, or a vector of one double per line.
 #pragma once
@@ -50,18 +51,27 @@ LK_INLINE V compute_threshold_step(V sum, V count, V threshold, double cap) {
   return ((sum > target * (1 + tolerance)) & (step > threshold * resolution)) ? step : V{};
 }
 
-// Returns the factor that makes the cap hold exactly for a line whose threshold was subtracted.
+// Returns the negative threshold that raises the absolute sum of `term_count` terms to the cap.
 template <class S, class V>
-LK_INLINE V compute_line_factor(V norm, V threshold, double cap) {
-  const V limit = V{} + cap;
-  const V factor = limit * (1 - kMargin<S>) / maximum(norm, limit * (1 - kMargin<S>));
-  return (((norm > limit) | (threshold > 0)) & (norm < HUGE_VAL)) ? factor : V{} + 1;
+LK_INLINE V compute_raising_threshold(V sum, double term_count, double cap) {
+  return (sum - cap * (1 - kMargin<S>)) / term_count;
 }
 
-// Returns the factor that clips one element of a diagonal layer, whose absolute gain is `gain`.
-template <class S>
-LK_INLINE S compute_clip_factor(const Layer& layer, double gain) {
-  return exceeds_cap(layer, gain) ? compute_scale_factor<S>(layer, gain) : S(1);
+// Returns the value whose sign an element keeps. A zero that a negative threshold raises becomes
+// positive. The sum with -0 changes no other element.
+template <class V>
+LK_INLINE V get_sign_source(V value, const Threshold<V>& threshold) {
+  return value + (threshold.high < 0 ? V{} : -V{});
+}
+
+// Returns the factor that makes the constraint hold exactly for a line whose threshold was
+// subtracted. `floor` is from get_norm_floor.
+template <class S, class V>
+LK_INLINE V compute_line_factor(V norm, V threshold, double cap, double floor) {
+  const V target = V{} + cap * (1 - kMargin<S>);
+  const auto is_lowered = ((norm > cap) | (threshold > 0)) & (norm < HUGE_VAL) & (norm > target);
+  const auto is_raised = needs_raising(norm, floor) & (threshold == 0);
+  return (is_lowered | is_raised) ? target / norm : V{} + 1;
 }
 
 }  // namespace lipkern

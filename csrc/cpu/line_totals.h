@@ -55,6 +55,9 @@ struct Totals {
     for (int half = 0; half < kHalves; ++half) sums[half] += other.sums[half];
     negated_counts += other.negated_counts;
   }
+  LK_INLINE Doubles add_halves() const {
+    return add_tree<kHalves>([&](int half) { return sums[half]; });
+  }
   LK_INLINE V get_counts() const { return convert<S>(-negated_counts); }
 
   // Adds the vectors at(first) ... at(last - 1).
@@ -148,14 +151,14 @@ LK_SINGLE_INSTANCE Totals<S> sum_vectors(const At& at, int64_t first, int64_t la
   return totals;
 }
 
-// Returns sign(w) max(|w| - threshold, 0) factor.
+// Returns sign(w) max(|w| - threshold, 0) factor. A negative threshold needs `has_low`.
 template <class V>
 LK_INLINE V shrink(V w, const Threshold<V>& threshold, V factor, bool has_low) {
   if (!has_low)
     return (w - Lanes<V>::minimum(maximum(w, -threshold.high), threshold.high)) * factor;
   using Bits = std::conditional_t<sizeof(w[0]) == 4, uint32_t, uint64_t>;
   const V size = subtract_threshold(magnitude(w), threshold) * factor;
-  return V(bits_as<Bits>(size) | (bits_as<Bits>(w) & ~(~Bits{0} >> 1)));
+  return V(bits_as<Bits>(size) | (bits_as<Bits>(get_sign_source(w, threshold)) & ~(~Bits{0} >> 1)));
 }
 
 // Stores the first `count` lanes.

@@ -194,6 +194,13 @@ double measure_layer(const Layer& layer, int threads, const Update& update, doub
     return measure_strips(layer, static_cast<const T*>(layer.weight), layer.rows, threads,
                           column_sums);
   }
+  if (layer.squares) {
+    double sum = 0;
+    visit_gains(layer, [&](int64_t, int64_t count, Doubles gains) {
+      for (int lane = 0; lane < count; ++lane) sum += gains[lane] * gains[lane];
+    });
+    return std::sqrt(sum);
+  }
   Largest largest;
   visit_gains(layer, [&](int64_t, int64_t, Doubles gains) { largest.add(gains); });
   return largest.get();

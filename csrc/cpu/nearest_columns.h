@@ -1,4 +1,4 @@
-// The nearest point of each line that runs down the columns.
+// The nearest point of each line that runs down the columns, in l1 and l-infinity.
 //
 // A panel is one vector of neighbouring columns in every row. A bundle is one vector of channels,
 // whose columns fill `taps` panels. A strip of bundles is first packed panel by panel, since rows
@@ -29,10 +29,9 @@ class ColumnProjector {
   }
 
   // `threads` share each panel, if it is long.
-  ColumnProjector(const Layer& layer, bool write, int threads)
+  ColumnProjector(const Layer& layer, int threads)
       : layer_(layer),
         end_(static_cast<const T*>(layer.weight) + layer.size()),
-        write_(write),
         threads_(threads),
         panels_(count_strip_channels(layer) / lanes * layer.taps),
         totals_(layer.taps),
@@ -44,8 +43,7 @@ class ColumnProjector {
     }
     // The odd pitch keeps the panels in different cache sets while they are packed.
     const int64_t bytes = int64_t(panels_.size()) * (layer.rows | 1) * kVectorBytes;
-    if (write && !layer.squares && bytes <= kMaxPackedBytes)
-      packed_ = buffer_.reserve(bytes / sizeof(S));
+    if (bytes <= kMaxPackedBytes) packed_ = buffer_.reserve(bytes / sizeof(S));
   }
 
   // Projects `count` channels of a group. Returns their largest norm from before.
@@ -85,6 +83,7 @@ class ColumnProjector {
   // Half a bundle's lines that share a threshold: one pattern of each channel, or all of them.
   struct Unit {
     Doubles threshold, step, norm;
+    Doubles raising_threshold;  // The threshold that raises the largest line to the cap.
   };
   struct ColumnTotals {
     double sums[lanes];
@@ -176,7 +175,10 @@ class ColumnProjector {
 
   // Sets each unit's norm and step.
   LK_INLINE void update_units() {
-    for (Unit& unit : units_) unit.step = unit.norm = Doubles{};
+    for (Unit& unit : units_) {
+      unit.step = unit.norm = Doubles{};
+      unit.raising_threshold = Doubles{} - HUGE_VAL;
+    }
     for (int pattern = 0; pattern < layer_.patterns; ++pattern) {
       Doubles sums[kHalves] = {}, counts[kHalves] = {};
       for (int i = 0; i < layer_.pattern_length; ++i) {
@@ -189,12 +191,15 @@ class ColumnProjector {
       }
       for (int half = 0; half < kHalves; ++half) {
         Unit& unit = units_[kHalves * (layer_.disjoint_patterns ? pattern : 0) + half];
-        const Doubles norm = layer_.squares ? square_root(sums[half]) : sums[half];
+        const Doubles norm = sums[half];
         unit.norm = unit.norm != unit.norm ? unit.norm : maximum(unit.norm, norm);
-        if (layer_.squares || !write_) continue;
         const Doubles step =
             compute_threshold_step<S>(norm, counts[half], unit.threshold, layer_.cap);
         unit.step = maximum(unit.step, step);
+        if (!layer_.equality) continue;
+        unit.raising_threshold =
+            maximum(unit.raising_threshold,
+                    compute_raising_threshold<S>(norm, layer_.count_terms(pattern), layer_.cap));
       }
     }
   }
@@ -217,8 +222,14 @@ class ColumnProjector {
     Panel* const panels = &panels_[first_panel];
     for (Unit& unit : units_) unit.threshold = Doubles{};
     bool has_low = false;
+    const auto set_threshold = [&](Panel& panel, int lane, double threshold) {
+      const auto [high, low] = Threshold<S>::split(threshold);
+      panel.threshold.high[lane] = high;
+      panel.threshold.low[lane] = low;
+      has_low |= low != 0;
+    };
     for (bool is_first = true;; is_first = false) {
-      sum_bundle(panels, select_pass(layer_.squares, !is_first, has_low));
+      sum_bundle(panels, select_pass(false, !is_first, has_low));
       update_units();
       unsigned active = 0;
       for (Unit& unit : units_) {
@@ -227,20 +238,20 @@ class ColumnProjector {
         active |= mask_positive(unit.step);
       }
       if (active == 0) break;
-      scatter_units(panels, &Unit::threshold, [&](Panel& panel, int lane, double threshold) {
-        const auto [high, low] = Threshold<S>::split(threshold);
-        panel.threshold.high[lane] = high;
-        panel.threshold.low[lane] = low;
-        has_low |= low != 0;
-      });
+      scatter_units(panels, &Unit::threshold, set_threshold);
     }
-    if (!write_) return false;
-    has_low_ |= has_low;
-    unsigned changed = 0;
+    const double floor = get_norm_floor(layer_);
+    unsigned changed = 0, raised = 0;
     for (Unit& unit : units_) {
-      unit.step = compute_line_factor<S>(unit.norm, unit.threshold, layer_.cap);
-      changed |= mask_positive(unit.threshold + (1 - unit.step));
+      unit.threshold = needs_raising(unit.norm, floor) & (unit.threshold == 0)
+                           ? unit.raising_threshold
+                           : unit.threshold;
+      unit.step = compute_line_factor<S>(unit.norm, unit.threshold, layer_.cap, floor);
+      raised |= mask_positive(-unit.threshold);
+      changed |= raised | mask_positive(unit.threshold + (1 - unit.step));
     }
+    if (raised != 0) scatter_units(panels, &Unit::threshold, set_threshold);
+    has_low_ |= has_low || raised != 0;
     scatter_units(panels, &Unit::step,
                   [](Panel& panel, int lane, double factor) { panel.factor[lane] = S(factor); });
     return changed != 0;
@@ -248,9 +259,8 @@ class ColumnProjector {
 
   const Layer layer_;
   const T* end_;
-  T* weight_ = nullptr;  // The current group's weight.
-  bool write_;
-  bool has_low_ = false;  // Whether a threshold in the current strip has a low part.
+  T* weight_ = nullptr;   // The current group's weight.
+  bool has_low_ = false;  // Whether a threshold in the current strip has a low part or is negative.
   int threads_;
   std::vector<Panel> panels_;
   std::vector<ColumnTotals> totals_;

@@ -26,6 +26,7 @@ class RowProjector {
         batch_(std::clamp<int64_t>(kBatchElements / width_, 1, kRowBatch)),
         tail_(int(width_ % lanes), weight_ + layer.size()),
         cap_(layer.cap),
+        floor_(get_norm_floor(layer)),
         squares_(layer.squares),
         write_(write),
         threads_(threads),
@@ -70,11 +71,14 @@ class RowProjector {
         totals.template add_terms<Pass::high_and_low>(at_tail, 0, 1, split);
       }
     }
-    sum = add_tree<Totals<S>::kHalves>([&](int half) { return totals.sums[half]; });
+    sum = totals.add_halves();
     count = fold_to_doubles(totals.get_counts());
   }
 
   LK_INLINE void shrink_row(T* row, double threshold, double factor) const {
+    if (threshold == 0 && !is_factor_in_range<S>(factor)) {
+      return scale_in_double(row, width_, 1, factor);
+    }
     const Threshold<V> split = broadcast(threshold);
     const V by = S(factor) - V{};
     const int64_t whole = width_ / lanes;
@@ -90,7 +94,7 @@ class RowProjector {
           store(at, shrink(load(at), split, by, has_low));
         }
       };
-      split.low[0] == 0 ? run(false) : run(true);
+      split.low[0] == 0 && threshold >= 0 ? run(false) : run(true);
     };
     if (whole > kPiece) {
       // The threads get a copy, so that a short row's operands stay in registers.
@@ -137,7 +141,13 @@ class RowProjector {
     if (!write_) return;
     Doubles factors[kParts];
     for (int part = 0; part < parts; ++part) {
-      factors[part] = compute_line_factor<S>(norms[part], thresholds[part], cap_);
+      if (floor_ != 0 && !squares_) {
+        const Doubles raising = compute_raising_threshold<S>(norms[part], double(width_), cap_);
+        thresholds[part] = needs_raising(norms[part], floor_) & (thresholds[part] == 0)
+                               ? raising
+                               : thresholds[part];
+      }
+      factors[part] = compute_line_factor<S>(norms[part], thresholds[part], cap_, floor_);
     }
     for (int r = 0; r < count; ++r) {
       const double threshold = get_lane(thresholds, r), factor = get_lane(factors, r);
@@ -148,7 +158,7 @@ class RowProjector {
   T* weight_;
   int64_t width_, batch_;
   Tail<T> tail_;
-  double cap_;
+  double cap_, floor_;
   bool squares_, write_;
   int threads_;
   double* row_norms_;

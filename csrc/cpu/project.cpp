@@ -4,15 +4,18 @@
 #include "measure.h"
 #include "nearest_columns.h"
 #include "nearest_rows.h"
+#include "sum_squares.h"
 
 namespace lipkern::LK_ISA {
 namespace {
 
 template <class T>
-void scale_weight(T* weight, int64_t size, Compute<T> factor, int threads) {
+void scale_weight(T* weight, int64_t size, double factor, int threads) {
+  if (factor == 1) return;
+  if (!is_factor_in_range<Compute<T>>(factor)) return scale_in_double(weight, size, 1, factor);
   constexpr int lanes = kLanes<Compute<T>>;
   parallel_runs(threads, size / lanes, [=](int, int64_t begin, int64_t end) {
-    const Compute<T> by = factor;
+    const Compute<T> by = Compute<T>(factor);
     const auto multiply = [=](T* at) { store(at, load(at) * by); };
     // This runs backwards along the streams that were summed, whose ends are likely in cache.
     T* const first = weight + begin * lanes;
@@ -26,25 +29,26 @@ void scale_weight(T* weight, int64_t size, Compute<T> factor, int threads) {
     }
   });
   for (int64_t i = size - size % lanes; i < size; ++i) {
-    weight[i] = to_storage<T>(load_value(weight[i]) * factor);
+    weight[i] = to_storage<T>(load_value(weight[i]) * Compute<T>(factor));
   }
 }
 
 template <class T>
-void clip_diagonal(const Layer& layer) {
+void project_gains(const Layer& layer) {
   T* const weight = static_cast<T*>(layer.weight);
+  const double floor = get_norm_floor(layer);
   visit_gains(layer, [&](int64_t first, int64_t count, Doubles gains) {
-    for (unsigned rest = mask_positive(gains - layer.cap) & ((1u << count) - 1); rest != 0;
-         rest &= rest - 1) {
+    const unsigned outside = mask_positive(gains - layer.cap) | mask_positive(floor - gains);
+    for (unsigned rest = outside & ((1u << count) - 1); rest != 0; rest &= rest - 1) {
       const int lane = std::countr_zero(rest);
-      T& value = weight[first + lane];
-      value =
-          to_storage<T>(load_value(value) * compute_clip_factor<Compute<T>>(layer, gains[lane]));
+      scale_in_double(weight + first + lane, 1, 1,
+                      compute_scale_factor<Compute<T>>(layer, gains[lane]));
     }
   });
 }
 
-// Moves each line to its nearest point if `write`. Returns the norm from before.
+// Moves each line to its nearest point if `write`, which only rows of squares may leave unset.
+// Returns the norm from before.
 template <class T>
 double search_lines(const Layer& layer, bool write, int threads, const Update& update,
                     double* line_norms = nullptr) {
@@ -62,7 +66,7 @@ double search_lines(const Layer& layer, bool write, int threads, const Update& u
           .visit_rows(first, last, layer.width(), projector.get_batch(),
                       [&](int64_t a, int64_t b) { return projector.project(a, b); });
     }
-    ColumnProjector<T> projector(layer, write, inner);
+    ColumnProjector<T> projector(layer, inner);
     double largest = 0;
     for (int64_t i = first; i < last; ++i) {
       const int64_t channel = i % strips * strip,
@@ -87,8 +91,18 @@ double project_layer(const Layer& layer, const Projection& projection, int threa
   if (update && method == Method::nearest && layer.sum == Sum::rows) {
     return search_lines<T>(layer, true, threads, update);
   }
+  const auto read_norm = [&] { return read(projection.norms, projection.norms_dtype, layer.slot); };
+  const bool has_square_columns = layer.squares && layer.sum == Sum::columns && layer.size() != 0;
+  if (has_square_columns && method == Method::nearest) {
+    if (!projection.measure && !needs_line_search(layer, read_norm())) return read_norm();
+    ColumnScaler<T> scaler(layer, threads);
+    const double norm = scaler.measure(update);
+    if (needs_line_search(layer, norm)) scaler.project();
+    return projection.measure ? norm : read_norm();
+  }
   // Long lines keep their norms for the second pass, which skips those within the cap.
-  const bool keeps_rows = layer.squares && layer.sum == Sum::rows && layer.width() >= 512;
+  const bool has_square_rows = layer.squares && layer.sum == Sum::rows;
+  const bool keeps_rows = has_square_rows && layer.width() >= 512;
   const bool keeps_columns = !layer.squares && layer.sum == Sum::columns && layer.taps == 1 &&
                              !layer.pattern_table && layer.rows >= 128 && method == Method::nearest;
   Buffer<double> buffer;
@@ -96,15 +110,17 @@ double project_layer(const Layer& layer, const Projection& projection, int threa
       !projection.measure || !(keeps_rows || keeps_columns)
           ? nullptr
           : buffer.reserve(keeps_rows ? layer.rows : layer.groups * layer.channels);
-  double norm = !projection.measure ? read(projection.norms, projection.norms_dtype, layer.slot)
-                : layer.squares     ? search_lines<T>(layer, false, threads, update, line_norms)
-                                    : measure_layer<T>(layer, threads, update, line_norms);
-  if (method == Method::rescale && exceeds_cap(layer, norm)) {
+  double norm = !projection.measure     ? read_norm()
+                : layer.sum == Sum::all ? measure_frobenius<T>(layer, threads, update)
+                : has_square_columns    ? ColumnScaler<T>(layer, threads).measure(update)
+                : has_square_rows       ? search_lines<T>(layer, false, threads, update, line_norms)
+                                        : measure_layer<T>(layer, threads, update, line_norms);
+  if (method == Method::rescale) {
     const auto factor = compute_scale_factor<Compute<T>>(layer, norm);
     scale_weight(static_cast<T*>(layer.weight), layer.size(), factor, threads);
   } else if (method == Method::nearest && needs_line_search(layer, norm)) {
     if (layer.sum == Sum::diagonal) {
-      clip_diagonal<T>(layer);
+      project_gains<T>(layer);
     } else if (layer.size() != 0) {
       const double largest = search_lines<T>(layer, true, threads, {}, line_norms);
       if (projection.measure) norm = largest;

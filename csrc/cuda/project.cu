@@ -81,13 +81,32 @@ LK_INLINE int count_chunk_lanes(const Tiling& tiling) {
   return round_up_lanes(tiling.chunks / 4, kWarp);
 }
 
-// Computes the norm of a layer whose lines span several tiles.
+LK_INLINE bool sums_gains(const Layer& layer) {
+  return layer.sum == Sum::diagonal && layer.squares;
+}
+
+// Every thread gets the sum of a diagonal layer's squared gains. The whole warp must call this.
+__device__ __forceinline__ double add_squared_gains(const Layer& layer) {
+  double sum = 0;
+  LK_NO_UNROLL
+  for (int64_t i = threadIdx.x % kWarp; i < layer.rows; i += kWarp) {
+    const double gain = compute_diagonal_gain(layer, read(layer.weight, layer.dtype, i),
+                                              read(layer.variances, layer.variance_dtype, i));
+    sum += gain * gain;
+  }
+  return add_across(sum, kWarp);
+}
+
+// Computes the norm of a layer whose lines span several tiles. The tiles of a diagonal layer have
+// raised its norm to the largest gain, which the Frobenius norm is at least.
 __global__ void __launch_bounds__(kThreads) reduce_chunks(const LayerTable table) {
   uint32_t block = blockIdx.x;
   LayerTask& task = table.tasks[table.find_layer(kChunks, block)];
   const int lanes = count_chunk_lanes(task.tiling);
   const int64_t index = (int64_t{block} * kThreads + threadIdx.x) / lanes;
-  const double sum = add_chunks(task, index < task.count_sums() ? index : -1, lanes);
+  const double sum = sums_gains(task.layer)
+                         ? add_squared_gains(task.layer)
+                         : add_chunks(task, index < task.count_sums() ? index : -1, lanes);
   const double largest = reduce_warp_maximum(sum, kWarp);
   if (threadIdx.x % kWarp == 0) task.raise_norm(task.layer.squares ? std::sqrt(largest) : largest);
 }
@@ -133,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks<T>)
     for (int unit = threadIdx.x; unit < units; unit += blockDim.x) {
       tile.shared.thresholds[unit] = search[unit];
       tile.shared.norms[unit] = search[units + unit];
-      tile.shared.active[unit] = true;
+      tile.shared.active[unit] = tile.shared.thresholds[unit] >= 0;  // A negative one is final.
     }
     tile.load();
     __syncthreads();
@@ -219,12 +238,15 @@ __global__ void __launch_bounds__(kThreads) finish_layers(const FinishPass pass)
   const Layer& layer = task.layer;
   const double norm = bit_cast<double>(task.norm);
   if (block == 0 && threadIdx.x == 0) record_norm(projection, layer, norm);
-  if (projection.method != Method::rescale || !exceeds_cap(layer, norm)) return;
-  if (projection.skip.get() != 0) return;
+  if (projection.method != Method::rescale || projection.skip.get() != 0) return;
+  const double factor = compute_scale_factor<Compute<T>>(layer, norm);
+  if (factor == 1) return;
   const int64_t start = int64_t{block} * kScaleChunk;
-  scale_chunk(static_cast<T*>(layer.weight) + start,
-              int(min_int64(kScaleChunk, layer.size() - start)),
-              compute_scale_factor<Compute<T>>(layer, norm));
+  T* const chunk = static_cast<T*>(layer.weight) + start;
+  const int count = int(min_int64(kScaleChunk, layer.size() - start));
+  if (is_factor_in_range<Compute<T>>(factor)) return scale_chunk(chunk, count, Compute<T>(factor));
+  scale_in_double(chunk + threadIdx.x, ceil_div(count - int(threadIdx.x), kThreads), kThreads,
+                  factor);
 }
 
 }  // namespace
@@ -258,6 +280,7 @@ ProjectionLauncher::ProjectionLauncher(const Context& context, const std::vector
     const int64_t strips = layer.groups * tiling.strips, lines = layer.groups * count_lines(layer);
     blocks_[kTiles] += tile_counts_[i] = strips * tiling.chunks;
     shared_bytes_ = int(max_int64(shared_bytes_, tiling.shared.bytes));
+    blocks_[kChunks] += sums_gains(layer);
     if (tiling.chunks == 1) continue;
     blocks_[kChunks] += ceil_div(lines * layer.patterns * count_chunk_lanes(tiling), kThreads);
     row.partials = partials_size;

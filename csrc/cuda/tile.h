@@ -322,6 +322,16 @@ struct Tile {
         norm = compute_diagonal_gain(
             layer, norm, read(layer.variances, layer.variance_dtype, at.first_line + unit));
       }
+      if (search && layer.equality && !layer.squares && layer.sum != Sum::diagonal &&
+          shared.thresholds[unit] == 0 && needs_raising(norm, get_norm_floor(layer))) {
+        step = -HUGE_VAL;
+        LK_NO_UNROLL
+        for (int i = unit * patterns; i < (unit + 1) * patterns; ++i) {
+          add_parts(i, parts, sum, count);
+          count = layer.count_terms(i % layer.patterns);
+          step = maximum(step, compute_raising_threshold<S>(sum, count, layer.cap));
+        }
+      }
       shared.norms[unit] = norm;
       shared.thresholds[unit] += step;
       is_active |= shared.active[unit] = step > 0;
@@ -340,8 +350,9 @@ struct Tile {
     for (int unit = threadIdx.x; unit < count_tile_units(); unit += blockDim.x) {
       const double norm = shared.norms[unit];
       shared.norms[unit] = layer.sum == Sum::diagonal
-                               ? compute_clip_factor<S>(layer, norm)
-                               : compute_line_factor<S>(norm, shared.thresholds[unit], layer.cap);
+                               ? compute_scale_factor<S>(layer, norm)
+                               : compute_line_factor<S>(norm, shared.thresholds[unit], layer.cap,
+                                                        get_norm_floor(layer));
     }
     __syncthreads();
     bool is_changed = false;
@@ -356,8 +367,15 @@ struct Tile {
       if (use.count == 0 || (threshold.high == 0 && factor == 1)) continue;
       is_changed = true;
       S* const run = shared.values + (line * layer.taps + use.tap) * tiling.pitch;
-      for (int i = threadIdx.x % lanes; i < at.length; i += lanes) {
-        run[i] = std::copysign(subtract_threshold(std::fabs(run[i]), threshold) * factor, run[i]);
+      const int first = threadIdx.x % lanes;
+      if (threshold.high == 0 && !is_factor_in_range<S>(shared.norms[unit])) {
+        scale_in_double(run + first, (at.length - first + lanes - 1) / lanes, lanes,
+                        shared.norms[unit]);
+        continue;
+      }
+      for (int i = first; i < at.length; i += lanes) {
+        run[i] = std::copysign(subtract_threshold(std::fabs(run[i]), threshold) * factor,
+                               get_sign_source(run[i], threshold));
       }
     }
     return __syncthreads_or(is_changed);

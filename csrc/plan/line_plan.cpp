@@ -2,6 +2,8 @@
 
 #include <pybind11/stl.h>
 
+#include <cfloat>
+
 #include "plans.h"
 
 namespace lipkern::python {
@@ -30,6 +32,12 @@ bool describe_sum(Layer& layer, const LinePlan::Entry& entry, const TensorView& 
     layer.variances = variance.data;
     layer.variance_dtype = variance.dtype();
     return weight.is_contiguous() && variance.is_contiguous();
+  }
+
+  if (entry.sum == Sum::all) {
+    layer.rows = 1;
+    layer.channels = weight.size;
+    return weight.is_dense();
   }
 
   int64_t taps = 1;
@@ -76,6 +84,13 @@ void simplify_columns(Layer& layer) {
   layer.rows = std::exchange(layer.groups, 1) * layer.channels;
   layer.channels = line_length;
   layer.taps = layer.pattern_length = 1;
+}
+
+double get_largest_value(Dtype dtype) {
+  return dtype == Dtype::float16    ? 0x1.ffcp15
+         : dtype == Dtype::bfloat16 ? 0x1.fep127
+         : dtype == Dtype::float32  ? FLT_MAX
+                                    : DBL_MAX;
 }
 
 // `caps` is None, a list of numbers, or a CapTable.
@@ -154,6 +169,12 @@ LineCall LinePlan::describe(const py::list& weights, const py::list& variances,
           .throw_error(false,
                        "must be positive, got " + std::string(py::repr(py::float_(layer.cap))));
     }
+    layer.equality = equality_;
+    if (equality_ && layer.cap > get_largest_value(layer.dtype)) {
+      Name::of_layer("the cap", i)
+          .throw_error(false, "must be finite in the weight's dtype with equality=True, got " +
+                                  std::string(py::repr(py::float_(layer.cap))));
+    }
     if (!is_regular) weight.require_no_self_overlap();
     if (kernels && is_regular) {
       extents.push_back(
@@ -217,7 +238,8 @@ void bind_line_plan(py::module_& module) {
   py::enum_<Sum>(module, "Sum")
       .value("ROWS", Sum::rows)
       .value("COLUMNS", Sum::columns)
-      .value("DIAGONAL", Sum::diagonal);
+      .value("DIAGONAL", Sum::diagonal)
+      .value("ALL", Sum::all);
   py::enum_<Method>(module, "Method")
       .value("RESCALE", Method::rescale)
       .value("NEAREST", Method::nearest);
@@ -229,7 +251,7 @@ void bind_line_plan(py::module_& module) {
       .def("launch", &LineCall::launch)
       .def("reflect", &LineCall::reflect);
   py::class_<LinePlan>(module, "LinePlan")
-      .def(py::init<std::optional<std::vector<LinePlan::Entry>>, Method>());
+      .def(py::init<std::optional<std::vector<LinePlan::Entry>>, Method, bool>());
   module.def("project_lines", [](py::handle arguments, py::handle skip) {
     if (!describe_lines(arguments, skip).launch()) return false;
     call_function(get_torch().increment_version, LK_FIELD(arguments, "weights"));

@@ -41,8 +41,8 @@ class LinePlan {
   };
 
   // Without entries, the plan scales any weights by norms that it is given.
-  LinePlan(std::optional<std::vector<Entry>> entries, Method method)
-      : entries_(std::move(entries)), method_(method) {}
+  LinePlan(std::optional<std::vector<Entry>> entries, Method method, bool equality)
+      : entries_(std::move(entries)), method_(method), equality_(equality) {}
 
   // `variances` and `patterns` have a tensor or None for each layer. Without caps, no weight is
   // written. Unless `measure`, the norms are read instead of written.
@@ -53,6 +53,7 @@ class LinePlan {
  private:
   std::optional<std::vector<Entry>> entries_;
   Method method_;
+  bool equality_;
   OverlapCheck overlap_check_;
 };
 

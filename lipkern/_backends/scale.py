@@ -1,4 +1,4 @@
-"""Scales each weight whose given norm exceeds its cap."""
+"""Scales each weight whose given norm exceeds its cap, or under an equality differs from it."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from .caps import upload_caps
 from .dispatch import uses_reference
 from .reference import scale as reference
 
-_PLAN = _C.LinePlan(None, _C.Method.RESCALE)
+_PLANS = {equality: _C.LinePlan(None, _C.Method.RESCALE, equality) for equality in (False, True)}
 
 
 class LineArguments(NamedTuple):
@@ -35,9 +35,12 @@ def _describe(
     caps: list[float],
     counts: Tensor | None,
     skip: Tensor | None,
+    equality: bool = False,
 ) -> _C.LineCall:
     require_writable(weights, "weight")
-    return _C.describe_lines(LineArguments(_PLAN, weights, [], [], caps, norms, counts), skip)
+    return _C.describe_lines(
+        LineArguments(_PLANS[equality], weights, [], [], caps, norms, counts), skip
+    )
 
 
 def check_weights(
@@ -60,18 +63,16 @@ def scale_(
     caps: list[float],
     counts: Tensor | None,
     skip: Tensor | None,
+    equality: bool = False,
 ) -> None:
-    if not _describe(weights, norms, caps, counts, skip).launch():
-        _scale_irregular([w.detach() for w in weights], norms.detach(), caps, counts, skip)
+    if not _describe(weights, norms, caps, counts, skip, equality).launch():
+        _scale_irregular([w.detach() for w in weights], norms.detach(), caps, skip, equality)
+        count_hits_(counts, norms.detach(), caps, skip)
     increment_versions(weights if counts is None else [*weights, counts])
 
 
 def _scale_irregular(
-    weights: list[Tensor],
-    norms: Tensor,
-    caps: list[float],
-    counts: Tensor | None,
-    skip: Tensor | None,
+    weights: list[Tensor], norms: Tensor, caps: list[float], skip: Tensor | None, equality: bool
 ) -> None:
     """Scales tied weights, weights with gaps, and weights on a device without a kernel."""
     device, owners = norms.device, find_owners(weights)
@@ -86,11 +87,10 @@ def _scale_irregular(
         if is_dense(weights[i]) and not uses_reference(device):
             supported[i] = weights[i]
         else:
-            reference.scale_(weights[i], largest[i], 1.0, allowed)
-    call = _describe(supported, largest, [1.0] * len(weights), None, skip)
+            reference.scale_(weights[i], largest[i], 1.0, equality, allowed)
+    call = _describe(supported, largest, [1.0] * len(weights), None, skip, equality)
     if not call.launch() and not uses_reference(device):
         raise LayerValueError("the weight", call.unsupported[0], "shares part of its memory")
-    count_hits_(counts, norms, caps, skip)
 
 
 def count_hits_(

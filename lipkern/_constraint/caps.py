@@ -2,6 +2,7 @@
 
 import enum
 import fnmatch
+import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -22,6 +23,11 @@ def check_cap(cap: Any, name: str = "max_norm") -> float:
     if not float(cap) > 0:
         raise ValueError(f"{name} must be positive, got {cap}")
     return float(cap)
+
+
+def require_finite_caps(caps: Iterable[float | None]) -> None:
+    if math.inf in caps:
+        raise ValueError("max_norm must be finite with equality=True, got inf")
 
 
 def format_names(names: Sequence[str], limit: int = 8) -> str:

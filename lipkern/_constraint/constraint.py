@@ -45,7 +45,8 @@ class Constraint:
             any other parameter that a key names.
         max_norm: One cap, or a mapping from module classes and from names (`fnmatch` patterns) of
             modules and parameters to a cap or to None, which leaves a layer alone.
-        p: 1, 2, `math.inf`, or `(2, math.inf)` for the largest l2 norm of a unit's weights.
+        p: 1, 2, `math.inf`, `(2, math.inf)` for the largest l2 norm of a unit's weights, `(1, 2)`
+            for that of the weights that read one input, or "fro" for that of the whole weight.
         method: "nearest" removes only what exceeds the cap: line by line, or with `p=2` singular
             value by singular value. "rescale" is `W ← W / max(1, ‖W‖ₚ / cap)`, from Gouk et al.,
             "Regularisation of Neural Networks by Enforcing Lipschitz Continuity".
@@ -180,7 +181,7 @@ class Constraint:
         plan, key = self._get_current_plan(), (attachment, *map(id, parameters))
         if key not in plan.reflections:
             batches = plan.list_batches(attachment)
-            plan.reflections[key] = Reflection(batches, set(parameters), self._layers.p)
+            plan.reflections[key] = Reflection(batches, set(parameters), self.p, self.equality)
         return plan.reflections[key]
 
     @disable_dynamo
@@ -243,7 +244,7 @@ class Constraint:
             self._layers.refresh()
             parameters = set(attachment.list_parameters())
             states = [x for x in self._layers.list_active() if x.get_parameter() in parameters]
-            require_reflection(states, self.p)
+            require_reflection(states, self.p, self.equality)
         stages: Any = self._get_fusion, self._get_reflection, self._project, self._correct_gradients
         get_fusion, get_reflection, run, correct = (
             functools.partial(x, attachment) for x in stages

@@ -10,6 +10,7 @@ from .. import _C
 from .._core.errors import check_flag
 from .._core.geometry import Layer, Norm, check_method, check_norm
 from .._distributed.fsdp import has_fsdp, refuse_fsdp1, refuse_fsdp_copies
+from .._layers.dense import require_zero_padding
 from .._layers.registry import KINDS
 from .._layers.resolution import (
     InputSize,
@@ -24,7 +25,7 @@ from .._projections.lines import LineProjection
 from .._projections.spectral import SpectralProjection
 from .._utils.compat import has_tangent, is_capturing, is_distributed, is_tracing
 from .adapters import create_adapted_batches, measure_batches
-from .caps import check_cap
+from .caps import check_cap, require_finite_caps
 
 _PLAN_CACHE = _C.PlanCache(KINDS)
 
@@ -67,8 +68,7 @@ def _compute_norms(layers: list[Layer], p: Norm) -> Tensor:
 def operator_norm(layer: LayerLike, p: Norm, *, input_size: InputSize = None) -> Tensor:
     """The operator norm of a layer as it really acts, differentiable in its weight.
 
-    `layer` is a module with one linear map, or a bare weight. `p` is 1, 2,
-    `math.inf` or `(2, math.inf)`.
+    `layer` is a module with one linear map, or a bare weight. `p` is as in `Constraint`.
     `input_size` is a convolution's spatial input size. Without it, the result is a bound that holds
     at every size.
 
@@ -130,6 +130,10 @@ def _plan_and_project(layers: Any, max_norm: Any, options: Any, is_cacheable: bo
     caps = [check_cap(given)] * len(sources) if _is_single(given) else list(map(check_cap, given))
     if len(caps) != len(sources):
         raise ValueError(f"max_norm has {len(caps)} entries for {len(sources)} layers")
+    if equality:
+        require_finite_caps(caps)
+        for source in sources:
+            require_zero_padding(source, p, method)
 
     constraint_set = ConstraintSet.from_layers(resolved, p, method, equality)
     factors = list_norm_factors(constraint_set)

@@ -11,12 +11,13 @@ from .._core.geometry import Norm
 from .._distributed.fsdp import list_fsdp_modules, refuse_fsdp1, refuse_fsdp_copies, reshard_modules
 from .._distributed.ranks import Ranks
 from .._distributed.variances import VarianceCheck, synchronize_variances
+from .._layers.dense import require_zero_padding
 from .._projections.base import ConstraintSet
 from .._projections.layer_state import LayerState
 from .._projections.plan import ProjectionPlan
 from .._utils.compat import has_dtensor
 from .adapters import create_state_batches, list_layers, measure_batches
-from .caps import Caps
+from .caps import Caps, require_finite_caps
 from .checkpoint import load_states, save_states
 from .identity import MapIdentity, match_identities
 from .selection import CappedMap, Selection, select_layers
@@ -64,6 +65,7 @@ class CappedLayers:
 
     def select(self, caps: Caps) -> Selection:
         """Applies caps that may have other keys than the current ones."""
+        self._check_caps(caps)
         refuse_fsdp1(self.model.parameters())
         selection = select_layers(self.model, caps)
         if not (selection.capped and (self.states or any(map(is_trainable, selection.capped)))):
@@ -76,7 +78,12 @@ class CappedLayers:
         self.caps, self.plan = caps, None
         return selection
 
+    def _check_caps(self, caps: Caps) -> None:
+        if self.equality:
+            require_finite_caps(caps.by_key.values())
+
     def set_caps(self, caps: Caps) -> None:
+        self._check_caps(caps)
         if not caps.has_keys_of(self.caps):
             self.select(caps)
         elif self.plan:
@@ -87,6 +94,8 @@ class CappedLayers:
         return (caps or self.caps).get_tightest(state.keys)
 
     def _update_states(self, selection: Selection) -> None:
+        for each in selection.capped if self.equality else ():
+            require_zero_padding(each.module, self.p, self.method)
         identities = match_identities(selection, self._identities)
         options = self.p, self.method == "nearest" and not self.equality, self._sizes
         self.states = create_states(self.model, selection, identities, *options, self.states)

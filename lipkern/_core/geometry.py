@@ -14,9 +14,13 @@ CONV_TRANSPOSE = "conv_transpose"
 DIAGONAL = "batch_norm"
 
 KINDS = (DENSE, CONV, CONV_TRANSPOSE, DIAGONAL)
-type Norm = float | tuple[float, float]
+type Norm = float | tuple[float, float] | str
 TWO_TO_INF = (2.0, math.inf)
 """From l2 on the input to l-infinity on the output: the largest l2 norm of a unit's weights."""
+ONE_TO_TWO = (1.0, 2.0)
+"""From l1 on the input to l2 on the output: the largest l2 norm of the weights of one input."""
+FROBENIUS = "fro"
+LINE_NORMS = (1.0, math.inf, TWO_TO_INF, ONE_TO_TWO, FROBENIUS)
 
 METHODS = ("nearest", "rescale")
 
@@ -116,6 +120,11 @@ def is_spectral(geometry: Geometry, p: Norm) -> bool:
     return p == 2 and geometry.kind != DIAGONAL
 
 
+def has_squares(geometry: Geometry, p: Norm) -> bool:
+    """Whether a line's norm is the root of its sum of squares, rather than its absolute sum."""
+    return p == FROBENIUS or (p in (TWO_TO_INF, ONE_TO_TWO) and geometry.kind != DIAGONAL)
+
+
 def _is_induced_norm(p: Any) -> bool:
     is_scalar = isinstance(p, (int, float)) or getattr(p, "ndim", None) == 0
     return is_scalar and not isinstance(p, bool) and p in (1, 2, math.inf)
@@ -128,10 +137,14 @@ def check_p(p: Any) -> float:
 
 
 def check_norm(p: Any) -> Norm:
-    if isinstance(p, (tuple, list)) and tuple(p) == TWO_TO_INF:
-        return TWO_TO_INF
+    if isinstance(p, (tuple, list)) and tuple(p) in (TWO_TO_INF, ONE_TO_TWO):
+        return TWO_TO_INF if tuple(p) == TWO_TO_INF else ONE_TO_TWO
+    if isinstance(p, str) and p == FROBENIUS:
+        return FROBENIUS
     if not _is_induced_norm(p):
-        raise ValueError(f"p must be 1, 2 or math.inf, or (2, math.inf), got {p!r}")
+        raise ValueError(
+            f"p must be 1, 2 or math.inf, or (2, math.inf), (1, 2) or 'fro', got {p!r}"
+        )
     return float(p)
 
 
@@ -142,7 +155,9 @@ def check_method(method: Any) -> str:
 
 
 def format_norm(p: Norm) -> str:
-    return "l2,inf" if isinstance(p, tuple) else f"l{p:g}"
+    if isinstance(p, str):
+        return p
+    return f"l{p[0]:g},{p[1]:g}" if isinstance(p, tuple) else f"l{p:g}"
 
 
 def encode_geometries(geometries: Sequence[Geometry]) -> tuple[list[int], list[float]]:

@@ -50,6 +50,12 @@ def get_margin(weight: Tensor) -> float:
     return 2.0**-44 if weight.dtype == torch.float64 else 2.0**-21
 
 
+def needs_raising(norms: Tensor, cap: float, weight: Tensor) -> Tensor:
+    """`needs_raising` of csrc/common/sums.h, for `norms` of `weight` under an equality."""
+    shortfall = torch.finfo(weight.dtype).eps if weight.itemsize == 2 else 2 * get_margin(weight)
+    return (norms < cap * (1 - shortfall)) & (norms > 2.0**-500)
+
+
 def round_to_dtype(values: Tensor, dtype: torch.dtype, dither: Tensor | int = 0) -> Tensor:
     """Rounds toward zero, or stochastically with a uniform 16-bit `dither`."""
     if dtype.itemsize > 2:

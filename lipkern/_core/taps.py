@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from .geometry import TWO_TO_INF, Axis, Geometry, Norm
+from .geometry import ONE_TO_TWO, TWO_TO_INF, Axis, Geometry, Norm
 from .windows import compute_size_factor
 
 type Table = NDArray[np.int64]
@@ -55,11 +55,12 @@ def compute_norm_factor(geometry: Geometry, weight_shape: Sequence[int], p: Norm
     """The factor from the norm that a back end measures to a bound on the layer's norm.
 
     Taps of one output that read the same pixel add their weights. If up to m do so, that raises
-    the line's l2 norm by up to sqrt(m), which (2, inf) must cover. An absolute sum cannot grow.
+    the l2 norm of a row or a column by up to sqrt(m). An absolute sum cannot grow, and "fro" is a
+    norm of the weight alone.
     """
     if p == 2:
         return compute_size_factor(geometry, weight_shape)
-    if p != TWO_TO_INF or geometry.padding_mode == "zeros":
+    if p not in (TWO_TO_INF, ONE_TO_TWO) or geometry.padding_mode == "zeros":
         return 1.0
     count = 1
     for i, axis in enumerate(geometry.get_axes(weight_shape)):

@@ -17,11 +17,11 @@ from torch import Tensor
 from .._backends.reference.lines import has_row_lines
 from .._backends.reference.nearest import LineSearch
 from .._backends.scale import check_weights, count_hits_, scale_
-from .._core.geometry import DENSE, DIAGONAL, TWO_TO_INF, Geometry, Layer, Norm
+from .._core.geometry import DENSE, DIAGONAL, TWO_TO_INF, Geometry, Layer, Norm, has_squares
 from .._core.layout import get_compute_dtype, get_widest_dtype
 from .._ops.projections import dispatch_if_needed, measure_differentiably
 from .._projections.base import ConstraintSet, Projection
-from .._projections.lines import LineProjection, upload_patterns
+from .._projections.lines import LineProjection, select_projected_layers, upload_patterns
 from .._utils.compat import disable_dynamo, increment_versions, refuse_capture
 from .._utils.upload import upload_indices
 from .ranks import broadcast_tensors, sum_tensors
@@ -69,7 +69,8 @@ class ShardedLineProjection(Projection):
         local, spanning, projection = self._split_layers(shards)
         if not any(shard.shard_groups for shard in shards):
             return measure_differentiably(projection)
-        wide, squares = get_widest_dtype(shards[0].local.device), p == TWO_TO_INF
+        wide = get_widest_dtype(shards[0].local.device)
+        squares = has_squares(Geometry(DENSE), p)
         small = {}
         for i, norm in zip(
             local, measure_differentiably(projection).to(wide) if local else (), strict=True
@@ -102,11 +103,14 @@ class ShardedLineProjection(Projection):
     @disable_dynamo
     @torch.no_grad()
     def reduce_(self, norms: Tensor, counts: Tensor | None, skip: Tensor | None) -> None:
-        weights, _, geometries, p, _, method, caps = self.constraint_set
+        weights, _, geometries, p, equality, _, caps = self.constraint_set
         shards = list_shards(weights)
         increment_versions(weights)
-        if method == "rescale":
-            return scale_([shard.local for shard in shards], norms, caps, counts, skip)
+        if self.constraint_set.is_rescaled:
+            return scale_([shard.local for shard in shards], norms, caps, counts, skip, equality)
+        firsts: dict[int, int] = {}
+        owners = [firsts.setdefault(id(weight), i) for i, weight in enumerate(weights)]
+        selected = select_projected_layers(self.constraint_set, owners)
         local, spanning, projection = self._split_layers(shards)
         if spanning:
             refuse_capture(norms.device, "search lines that span shards", "run such a step eagerly")
@@ -115,17 +119,26 @@ class ShardedLineProjection(Projection):
         if spanning and not (skip is not None and skip):
             uses, values = defaultdict(list), norms.tolist()
             for i in spanning:
-                if values[i] > caps[i] * (1 - 2**-20):
-                    uses[id(weights[i])].append((shards[i], geometries[i], caps[i]))
+                if i in selected and (equality or values[i] > caps[i] * (1 - 2**-20)):
+                    uses[owners[i]].append((shards[i], geometries[i], caps[i]))
             for layers in itertools.zip_longest(*uses.values()):  # A tied weight's uses alternate.
-                _shrink_columns_(list(filter(None, layers)), p)
+                _shrink_columns_(list(filter(None, layers)), p, equality)
         return count_hits_(counts, norms, caps, skip)
 
 
-def _shrink_columns_(layers: Sequence[tuple[Shard, Geometry, float]], p: Norm) -> None:
+def _shrink_columns_(
+    layers: Sequence[tuple[Shard, Geometry, float]], p: Norm, equality: bool
+) -> None:
     """Each pass of the threshold search has one collective, which the host must wait for."""
     searches = [
-        LineSearch(g, p, upload_patterns(g, p, shard.shape, shard.local.device), cap, shard.local)
+        LineSearch(
+            Layer(shard.local, g),
+            p,
+            upload_patterns(g, p, shard.shape, shard.local.device),
+            cap,
+            equality,
+            shard.shape[0] // g.groups,
+        )
         for shard, g, cap in layers
     ]
 

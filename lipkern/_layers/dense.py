@@ -1,7 +1,10 @@
 """Layers that are one matrix: `nn.Linear`, Hugging Face's `Conv1D`, and embeddings."""
 
+import math
+
 from torch import nn
 
+from .._core.geometry import Norm
 from .registry import LayerKind, WeightSpec, register_kind, register_kind_by_name
 
 _SPECS = [WeightSpec("weight")]
@@ -11,3 +14,13 @@ register_kind([nn.Linear], LayerKind((), ("weight",), lambda _: _SPECS))
 register_kind_by_name("transformers.pytorch_utils", "Conv1D", _TRANSPOSED)
 # An embedding is capped as the linear map on one-hot inputs.
 register_kind([nn.Embedding], _TRANSPOSED._replace(is_default=False))
+
+
+def require_zero_padding(layer: object, p: Norm, method: str) -> None:
+    """Raises if `equality=True` would make an embedding's padding vector non-zero."""
+    has_padding = isinstance(layer, nn.Embedding) and layer.padding_idx is not None
+    if has_padding and p == math.inf and method == "nearest":
+        raise ValueError(
+            "equality=True with p=math.inf and method='nearest' would make the padding_idx vector "
+            "of an Embedding non-zero. Use p=(1, 2) or p=1 for token vectors, or method='rescale'"
+        )

@@ -15,7 +15,7 @@ def chain_gradients(gradients: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
 
 
 def refuse_second_derivative(*_: Any) -> Any:
-    raise NotImplementedError("an l2 or 2→∞ norm can be differentiated only once")
+    raise NotImplementedError("an l2, 2→∞, 1→2 or Frobenius norm can be differentiated only once")
 
 
 def attach_gradients(

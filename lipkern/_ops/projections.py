@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._backends import scale, spectral
 from .._backends.lanczos_config import TrackingOptions, create_tracking_config
-from .._core.geometry import DIAGONAL, TWO_TO_INF, decode_geometries, encode_geometries
+from .._core.geometry import DIAGONAL, FROBENIUS, decode_geometries, encode_geometries
 from .._core.layout import allocate_norms, require_writable
 from .._projections.base import ConstraintSet, Projection, TrackingState
 from .._projections.convergence import converge_norms
@@ -23,8 +23,10 @@ from .autograd import attach_gradients, chain_gradients, detach_all, refuse_seco
 from .library import define_op
 
 _GEOMETRY = "int[] geometry, float[] eps"  # As `encode_geometries` returns them.
-_LINES = f"Tensor[] variances, {_GEOMETRY}, float[] p"  # `p` has two numbers for (2, inf).
+_LINES = f"Tensor[] variances, {_GEOMETRY}, float[] p"  # `p` has one number, or a pair.
+_FROBENIUS_PAIR = [2.0, 2.0]  # This `p` means "fro", the l2 norm over both axes.
 _CAPS = "float[] caps, Tensor(b!)? counts, Tensor? skip"
+_LINE_CAPS = f"{_CAPS}, bool equality=False"
 
 
 def _decode(
@@ -35,6 +37,7 @@ def _decode(
     p: Sequence[float] = (2,),
     method: str = "rescale",
     caps: Sequence[float] = (),
+    equality: bool = False,
 ) -> ConstraintSet:
     geometries = decode_geometries(geometry, eps)
     diagonal = [i for i, each in enumerate(geometries) if each.kind == DIAGONAL]
@@ -43,8 +46,8 @@ def _decode(
     if len(variances) != len(diagonal):
         raise ValueError(f"the geometry describes {len(diagonal)} variances, got {len(variances)}")
     by_layer = list(map(dict(zip(diagonal, variances, strict=True)).get, range(len(weights))))
-    norm: Any = p[0] if len(p) == 1 else tuple(p)
-    return ConstraintSet(weights, by_layer, geometries, norm, False, method, list(caps))
+    norm: Any = p[0] if len(p) == 1 else FROBENIUS if p == _FROBENIUS_PAIR else tuple(p)
+    return ConstraintSet(weights, by_layer, geometries, norm, equality, method, list(caps))
 
 
 def _compute_line_gradients(
@@ -55,13 +58,15 @@ def _compute_line_gradients(
 
 
 def _project_lines_(*arguments: Any) -> Tensor:
-    *layers, counts, skip = arguments
-    return LineProjection(_decode(*layers)).project_(counts, skip)
+    # The dispatcher omits `equality` if it has its default.
+    *layers, counts, skip = arguments[:9]
+    return LineProjection(_decode(*layers, *arguments[9:])).project_(counts, skip)
 
 
 def _shrink_lines_(*arguments: Any) -> None:
-    *layers, norms, caps, counts, skip = arguments
-    LineProjection(_decode(*layers, "nearest", caps)).reduce_(norms, counts, skip)  # type: ignore[call-arg]
+    *layers, norms, caps, counts, skip = arguments[:9]
+    constraint_set = _decode(*layers, "nearest", caps, *arguments[9:])  # type: ignore[call-arg]
+    LineProjection(constraint_set).reduce_(norms, counts, skip)
 
 
 def _get_spectral_plan(weights: list[Tensor], *geometry: Any) -> spectral.SpectralPlan:
@@ -111,14 +116,14 @@ _abs_norm_gradients = define_op(
     _fake_gradients,
 )
 _abs_project_ = define_op(
-    f"abs_project_(Tensor(a!)[] weights, {_LINES}, str method, {_CAPS}) -> Tensor",
+    f"abs_project_(Tensor(a!)[] weights, {_LINES}, str method, {_LINE_CAPS}) -> Tensor",
     _project_lines_,
     _fake_norms,
 )
 _shrink_ = define_op(
-    f"shrink_(Tensor(a!)[] weights, {_LINES}, Tensor norms, {_CAPS}) -> ()", _shrink_lines_
+    f"shrink_(Tensor(a!)[] weights, {_LINES}, Tensor norms, {_LINE_CAPS}) -> ()", _shrink_lines_
 )
-_scale_ = define_op(f"scale_(Tensor(a!)[] weights, Tensor norms, {_CAPS}) -> ()", scale.scale_)
+_scale_ = define_op(f"scale_(Tensor(a!)[] weights, Tensor norms, {_LINE_CAPS}) -> ()", scale.scale_)
 _spectral_norms = define_op(
     f"spectral_norms(Tensor[] weights, {_GEOMETRY}, bool for_gradient) -> (Tensor, Tensor[])",
     lambda weights, *rest: converge_norms(_decode(weights, [], *rest[:2]), rest[2]),
@@ -199,12 +204,10 @@ class DispatchedProjection(Projection):
         if self._is_spectral:
             return weights, *encode_geometries(geometries)
         diagonal = [variance for variance in variances if variance is not None]
-        return (
-            weights,
-            diagonal,
-            *encode_geometries(geometries),
-            list(p) if isinstance(p, tuple) else [p],
+        numbers = (
+            _FROBENIUS_PAIR if isinstance(p, str) else list(p) if isinstance(p, tuple) else [p]
         )
+        return weights, diagonal, *encode_geometries(geometries), numbers
 
     @override
     def check(self) -> None:
@@ -237,17 +240,17 @@ class DispatchedProjection(Projection):
 
     @override
     def reduce_(self, norms: Tensor, counts: Tensor | None, skip: Tensor | None) -> None:
-        weights, *_, method, caps = self.constraint_set
+        weights, *_, equality, method, caps = self.constraint_set
         if method == "rescale":
-            _scale_(weights, norms, caps, counts, skip)
+            _scale_(weights, norms, caps, counts, skip, equality)
         else:
-            _shrink_(*self._encode_layers(), norms, caps, counts, skip)
+            _shrink_(*self._encode_layers(), norms, caps, counts, skip, equality)
 
     @override
     def project_(self, counts: Tensor | None, skip: Tensor | None) -> Tensor:
-        *_, method, caps = self.constraint_set
+        *_, equality, method, caps = self.constraint_set
         if not self._is_spectral:
-            return _abs_project_(*self._encode_layers(), method, caps, counts, skip)
+            return _abs_project_(*self._encode_layers(), method, caps, counts, skip, equality)
         if method == "nearest":
             return _clip_(*self._encode_layers(), caps, counts, skip)
         return super().project_(counts, skip)
@@ -267,7 +270,9 @@ class DispatchedProjection(Projection):
 
 
 def _is_piecewise_linear(strategy: Projection) -> bool:
-    return isinstance(strategy, LineProjection) and strategy.constraint_set.p != TWO_TO_INF
+    return isinstance(strategy, LineProjection) and isinstance(
+        strategy.constraint_set.p, (int, float)
+    )
 
 
 def measure_differentiably(projection: Projection) -> Tensor:

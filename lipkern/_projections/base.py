@@ -11,7 +11,7 @@ from .._backends.caps import CapTable
 from .._backends.lanczos_config import TrackingOptions
 from .._backends.scale import LineArguments
 from .._core.errors import LayerError
-from .._core.geometry import Geometries, Layer, Norm
+from .._core.geometry import FROBENIUS, Geometries, Layer, Norm
 
 type TrackingState = dict[str, Any]
 """A layer's tensors and flags between steps. They are part of a constraint's `state_dict`."""
@@ -51,6 +51,11 @@ class ConstraintSet(NamedTuple):
     @property
     def is_orthogonal(self) -> bool:
         return is_orthogonal(self.p, self.method, self.equality)
+
+    @property
+    def is_rescaled(self) -> bool:
+        """Whether each weight is scaled as a whole, which in "fro" is its nearest point too."""
+        return self.method == "rescale" or self.p == FROBENIUS
 
     def get_layer(self, index: int) -> Layer:
         return Layer(self.weights[index], self.geometries[index], self.variances[index])
@@ -100,8 +105,9 @@ class Projection:
         raise NotImplementedError
 
     def reduce_(self, norms: Tensor, counts: Tensor | None, skip: Tensor | None) -> None:
-        """Brings each layer whose entry in `norms` exceeds its cap within that cap."""
-        scale.scale_(self.constraint_set.weights, norms, self.constraint_set.caps, counts, skip)
+        """Projects the layers, given their `norms`."""
+        weights, *_, equality, _, caps = self.constraint_set
+        scale.scale_(weights, norms, caps, counts, skip, equality)
 
     def project_(self, counts: Tensor | None, skip: Tensor | None) -> Tensor:
         """Returns the norms from before the projection."""

@@ -1,11 +1,12 @@
-"""The norms that are the largest sum over a line: l1, l-infinity, 2→∞ and a diagonal layer's.
+"""The norms that are the largest sum over a line: l1, l-infinity, 2→∞, 1→2, a diagonal layer's,
+and the Frobenius norm, whose only line is the whole weight.
 
 "nearest" minimises ‖W' - W‖ in the Frobenius norm subject to the cap, which changes only the lines
-that exceed it. "rescale" is `W ← W / max(1, ‖W‖ / cap)`.
+that exceed it. "rescale" is `W ← W / max(1, ‖W‖ / cap)`. With `equality`, lines or weights below
+the cap are raised to it too, unless they are zero.
 """
 
 import functools
-import math
 from typing import override
 
 import numpy as np
@@ -17,12 +18,23 @@ from .._backends.dispatch import uses_reference
 from .._backends.reference import lines as reference
 from .._backends.reference.nearest import shrink_
 from .._backends.scale import LineArguments, count_hits_
-from .._core.geometry import DIAGONAL, TWO_TO_INF, Geometries, Geometry, Layer, Norm, check_method
+from .._core.errors import LayerValueError
+from .._core.geometry import (
+    DIAGONAL,
+    FROBENIUS,
+    LINE_NORMS,
+    Geometries,
+    Geometry,
+    Layer,
+    Norm,
+    check_method,
+    has_squares,
+)
 from .._core.layout import allocate_norms, find_owners, require_writable
 from .._core.taps import get_tap_patterns
 from .._utils.compat import increment_versions
 from .._utils.upload import Upload, acquire_uploads, upload_indices
-from .base import Projection
+from .base import ConstraintSet, Projection
 
 
 class LineProjection(Projection):
@@ -35,8 +47,8 @@ class LineProjection(Projection):
 
     @override
     def get_line_arguments(self, norms: Tensor, counts: Tensor | None) -> LineArguments:
-        weights, variances, geometries, p, _, method, caps = self.constraint_set
-        plan = _get_plan(geometries, p, method)
+        weights, variances, geometries, p, equality, method, caps = self.constraint_set
+        plan = _get_plan(geometries, p, equality, method)
         return LineArguments(plan, weights, variances, self.patterns, caps, norms, counts)
 
     def _describe_measurement(self, norms: Tensor) -> _C.LineCall:
@@ -53,6 +65,12 @@ class LineProjection(Projection):
     @override
     def check_geometry(self) -> None:
         self._describe_measurement(allocate_norms(self.constraint_set.weights))
+
+    @override
+    def check(self) -> None:
+        super().check()
+        if self.constraint_set.equality and not self.constraint_set.is_rescaled:
+            require_same_lines(self.constraint_set, find_owners(self.constraint_set.weights))
 
     @override
     def measure(self) -> Tensor:
@@ -98,45 +116,74 @@ class LineProjection(Projection):
 
     @override
     def reduce_(self, norms: Tensor, counts: Tensor | None, skip: Tensor | None) -> None:
-        weights, _, _, p, _, method, caps = constraint_set = self.constraint_set
-        if method == "rescale":
+        weights, _, _, p, equality, _, caps = constraint_set = self.constraint_set
+        if constraint_set.is_rescaled:
             return super().reduce_(norms, counts, skip)
         if not (unsupported := self._launch(norms, counts, skip, measure=False)):
             return None
-        # Tied weights are projected in turn. No element grows, so every earlier cap still holds.
-        find_owners(weights)
+        selected = select_projected_layers(constraint_set, find_owners(weights))
         norms = norms.detach().flatten()
-        if supported := sorted(set(range(len(weights))).difference(unsupported)):
+        if supported := sorted(selected.difference(unsupported)):
             subset = LineProjection(constraint_set.select(supported))
             subset._launch(norms[upload_indices(supported, norms.device)], None, skip, False)
-        for i in unsupported:
+        for i in sorted(selected.intersection(unsupported)):
             single = LineProjection(constraint_set.select([i]))._copy_irregular([0])
             layer = single.constraint_set.get_layer(0)
             if uses_reference(norms.device) or single._launch(norms[i : i + 1], None, skip, False):
                 allowed = norms[i].isfinite() & (True if skip is None else skip.reshape(()) == 0)
-                shrink_(layer, p, self.patterns[i], caps[i], allowed)
+                shrink_(layer, p, self.patterns[i], caps[i], equality, allowed)
             weights[i].detach().copy_(layer.weight)
         return count_hits_(counts, norms, caps, skip)
 
 
+def require_same_lines(constraint_set: ConstraintSet, owners: list[int]) -> None:
+    """`owners` has, for each layer, the index of the first that has the same weight."""
+    weights, geometries = constraint_set.weights, constraint_set.geometries
+    for i, owner in enumerate(owners):
+        views = [(weights[j].shape, weights[j].stride(), geometries[j]) for j in (i, owner)]
+        if views[0] != views[1]:
+            problem = (
+                "is tied to a layer with other lines, and equality=True cannot hold for the lines "
+                "of both. Constrain only one of them, or use method='rescale'"
+            )
+            raise LayerValueError("the weight", i, problem)
+
+
+def select_projected_layers(constraint_set: ConstraintSet, owners: list[int]) -> set[int]:
+    """Returns the layers to project in turn, so that every cap of a tied weight holds afterwards.
+
+    Without an equality no element grows, so these are all layers. With one, a weight is projected
+    only onto its smallest cap.
+    """
+    indices = range(len(owners))
+    if not constraint_set.equality:
+        return set(indices)
+    require_same_lines(constraint_set, owners)
+    descending = sorted(indices, key=constraint_set.caps.__getitem__, reverse=True)
+    return set({owners[i]: i for i in descending}.values())
+
+
 @functools.lru_cache(maxsize=256)
-def _get_plan(geometries: Geometries, p: Norm, method: str) -> _C.LinePlan:
+def _get_plan(geometries: Geometries, p: Norm, equality: bool, method: str) -> _C.LinePlan:
     entries = []
     for g in geometries:
         is_diagonal = g.kind == DIAGONAL
-        if not is_diagonal and p not in (1, math.inf, TWO_TO_INF):
-            raise ValueError(f"p must be 1, inf or (2, inf) for a norm over lines, got {p}")
+        if not is_diagonal and p not in LINE_NORMS:
+            raise ValueError(
+                f"p must be 1, inf, (2, inf), (1, 2) or 'fro' for a norm over lines, got {p}"
+            )
         line = _C.Sum.ROWS if reference.has_row_lines(g, p) else _C.Sum.COLUMNS
         entry = _C.LineEntry(
-            sum=_C.Sum.DIAGONAL if is_diagonal else line,
+            sum=_C.Sum.DIAGONAL if is_diagonal else _C.Sum.ALL if p == FROBENIUS else line,
             rank=1 if is_diagonal else 2 + len(g.stride),
             groups=g.groups,
             eps=g.eps,
-            squares=p == TWO_TO_INF and not is_diagonal,
+            squares=has_squares(g, p),
             disjoint_patterns=reference.has_disjoint_patterns(g),
         )
         entries.append(entry)
-    return _C.LinePlan(entries, getattr(_C.Method, check_method(method).upper()))
+    is_nearest = check_method(method) == "nearest" and p != FROBENIUS
+    return _C.LinePlan(entries, _C.Method.NEAREST if is_nearest else _C.Method.RESCALE, equality)
 
 
 def upload_patterns(

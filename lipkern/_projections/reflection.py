@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _C
 from .._backends.reference import reflection as reference
 from .._backends.reference.lines import has_disjoint_patterns, has_row_lines
-from .._core.geometry import Norm, is_spectral
+from .._core.geometry import DIAGONAL, FROBENIUS, Norm, is_spectral
 from .._core.layout import allocate_norms
 from .._layers.registry import WeightSpec
 from .layer_state import LayerState
@@ -33,13 +33,17 @@ class Chain(NamedTuple):
         return [self.position, self.start, self.momentum, self.preconditioner]
 
 
-def require_reflection(states: Iterable[LayerState], p: Norm) -> None:
+def require_reflection(states: Iterable[LayerState], p: Norm, equality: bool) -> None:
     """Raises unless each weight is in one line at most, so that each line has a ball of its own."""
     uses: dict[Tensor, list[LayerState]] = {}
     for state in states:
         geometry, others = state.spec.geometry, uses.setdefault(state.get_parameter(), [])
         problem = ""
-        if is_spectral(geometry, p):
+        if equality:
+            problem = "equality=True leaves no interior to reflect into. Use equality=False"
+        elif p == FROBENIUS and geometry.kind == DIAGONAL:
+            problem = "no reflection is implemented for gains with p='fro'. Use p=math.inf"
+        elif is_spectral(geometry, p):
             problem = "no reflection is implemented for p=2. Use p=(2, math.inf), math.inf or 1"
         elif not has_row_lines(geometry, p) and not has_disjoint_patterns(geometry):
             problem = f"its lines overlap under {geometry.padding_mode} padding. Use p=math.inf"
@@ -68,7 +72,9 @@ def _have_crossing_lines(first: WeightSpec, second: WeightSpec) -> bool:
 class Reflection:
     """The layers of a plan that one sampler updates."""
 
-    def __init__(self, batches: Sequence[PlannedBatch], parameters: set[Tensor], p: Norm) -> None:
+    def __init__(
+        self, batches: Sequence[PlannedBatch], parameters: set[Tensor], p: Norm, equality: bool
+    ) -> None:
         self._batches = batches
         self.uses: dict[Tensor, list[tuple[PlannedBatch, int]]] = {}
         """For each capped parameter, the batch and the index of each of its layers."""
@@ -76,7 +82,9 @@ class Reflection:
             for i, state in enumerate(batch.states):
                 if (parameter := state.get_parameter()) in parameters:
                     self.uses.setdefault(parameter, []).append((batch, i))
-        require_reflection([x.states[i] for x, i in itertools.chain(*self.uses.values())], p)
+        require_reflection(
+            [x.states[i] for x, i in itertools.chain(*self.uses.values())], p, equality
+        )
 
     def record_norms(self) -> None:
         """Measures what the update reached, which the metrics report. Every rank must call it."""

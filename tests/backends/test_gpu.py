@@ -8,6 +8,8 @@ import pytest
 import torch
 from support import (
     BUSY_CYCLES,
+    INF,
+    LINE_NORMS,
     absolute_sums,
     assert_norms_at_cap,
     assert_same,
@@ -96,13 +98,19 @@ def test_a_captured_capped_sampler_replays_as_eager_steps(cuda, name, p, dtype):
     assert_same(sample(True), sample(False))
 
 
-@every_p
+@pytest.mark.parametrize(
+    ("p", "equality"),
+    [(1, False), (2, False), (INF, False), *((p, True) for p in [*LINE_NORMS.values(), "fro"])],
+    ids=str,
+)
 @every_method
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_captured_step_with_projection_replays_as_eager_steps(cuda, p, method, dtype):
+def test_a_captured_step_with_projection_replays_as_eager_steps(cuda, p, equality, method, dtype):
     def train(captured):
         scalars = {"lr": torch.tensor(0.01, device=cuda), "sigma": torch.tensor(0.1, device=cuda)}
-        model, optimizer, constraint = make_constrained_training(p, cuda, dtype, method, **scalars)
+        model, optimizer, constraint = make_constrained_training(
+            p, cuda, dtype, method, equality, **scalars
+        )
         sigmas = SigmaScheduler(optimizer, lambda epoch: 1 / (1 + epoch))
         run_steps(optimizer, 1)
         with assert_unchanged(model, optimizer, constraint):

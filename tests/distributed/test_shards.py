@@ -12,6 +12,7 @@ from support import (
     INF,
     assert_same,
     assert_unchanged,
+    every_fused_norm,
     every_line_norm,
     every_method,
     every_optimizer,
@@ -165,9 +166,13 @@ def test_capped_samplers_on_shards_follow_one_process(world, p, name, dtype):
 
 
 @parametrize_world(THREE, SHARED_GPU)
-@every_p
+@pytest.mark.parametrize(
+    ("p", "equality"),
+    [(1, False), (2, False), (INF, False), ((1, 2), True), ("fro", True)],
+    ids=str,
+)
 @every_method
-def test_blocks_transposes_and_gains_on_shards_follow_one_process(world, p, method):
+def test_blocks_transposes_and_gains_on_shards_follow_one_process(world, p, equality, method):
     layers = [
         nn.TransformerEncoderLayer(4, 2, 5),
         nn.GRU(3, 2),
@@ -179,7 +184,9 @@ def test_blocks_transposes_and_gains_on_shards_follow_one_process(world, p, meth
     for each, run in ((model, run_steps), (sharded, run_sharded_steps)):
         optimizer = make_optimizer("Adam", each.parameters())
         caps = dict.fromkeys((nn.Module, nn.Embedding, nn.LayerNorm), 0.5)
-        constraint = lipkern.Constraint(each, caps, p, method=method, relative=True)
+        constraint = lipkern.Constraint(
+            each, caps, p, method=method, equality=equality, relative=True
+        )
         constraint.attach(optimizer)
         run(optimizer, range(3))
         metrics.append((constraint.get_metrics().to_dict(), constraint.norms()))
@@ -264,7 +271,7 @@ def test_norms_and_projection_are_of_the_whole_weight(world, p, dtype):
 
 
 @parametrize_world(THREE)
-@pytest.mark.parametrize("p", [1, 2, INF, (2, INF)], ids=str)
+@pytest.mark.parametrize("p", [1, 2, INF, (2, INF), (1, 2), "fro"], ids=str)
 def test_gradients_of_norms_are_those_of_one_process(world, p):
     whole, sizes = make_uneven_layers()
     model = make_sharded_copy(whole.double(), world.mesh)
@@ -640,15 +647,20 @@ def test_sharded_gradients_may_have_another_dtype(world):
 
 
 @parametrize_world(TWO, THREE, SHARED_GPU)
-@every_line_norm
+@every_fused_norm
+@pytest.mark.parametrize(
+    ("method", "equality"), [("nearest", False), ("nearest", True), ("rescale", True)]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_sharded_lines_reach_the_nearest_point_of_one_process(world, p, dtype):
+def test_sharded_lines_are_projected_as_in_one_process(world, p, method, equality, dtype):
     whole, sizes = make_uneven_layers()
     model = make_sharded_copy(whole.to(world.device, dtype), world.mesh)
     norms = lipkern.operator_norms(whole, p, input_sizes=sizes)
-    caps = [norm * (2 if i == 1 else 0.3) for i, norm in enumerate(norms.tolist())]
-    torch.testing.assert_close(lipkern.project_(list(model), caps, p, input_sizes=sizes), norms)
-    lipkern.project_(list(whole), caps, p, input_sizes=sizes)
+    factors = [2, 0.8] * 5 if equality else [0.3, 2] + [0.3] * 7
+    caps = [norm * factors[i] for i, norm in enumerate(norms.tolist())]
+    options = {"method": method, "equality": equality, "input_sizes": sizes}
+    torch.testing.assert_close(lipkern.project_(list(model), caps, p, **options), norms)
+    lipkern.project_(list(whole), caps, p, **options)
     weights = [[layer.weight for layer in layers] for layers in (model, whole)]
     assert_shards_close(*weights, rtol=0 if dtype == torch.float32 else 2**-7, atol=1e-5)
     assert (lipkern.operator_norms(model, p, input_sizes=sizes).cpu() <= torch.tensor(caps)).all()

@@ -17,7 +17,7 @@ BAD_OPTIONS = {
     "padding_mode": ["zero", None],
 }
 BAD_CAPS = [None, "1", 0, float("nan"), True, 1j, torch.ones(3), [None]]
-BAD_NORMS = [None, "2", 3, (1, 2), torch.ones(2)]
+BAD_NORMS = [None, "2", 3, (2, 1), (2, 2), "nuc", torch.ones(2)]
 BAD_SIZES = ["88", 8.0, (8.0, 8.0), (8,) * 3, 0, (None, None), True]
 CONV = nn.Conv2d(1, 1, 3)
 CALLS = {

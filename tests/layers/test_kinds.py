@@ -7,8 +7,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from oracles import compute_true_norm, project_rows, randomize_parameters
-from support import INF, TWO_TO_INF, assert_unchanged, every_method, randn
+from oracles import compute_true_norm, project_matrix, randomize_parameters
+from support import INF, LINE_NORMS, assert_unchanged, every_method, randn
 from torch import nn
 from torch.autograd.functional import jacobian
 
@@ -16,7 +16,7 @@ import lipkern
 from lipkern import Constraint, Weight, operator_norm, project_, register_layer
 from lipkern._layers import registry
 
-every_norm = pytest.mark.parametrize("p", [1, 2, INF, TWO_TO_INF], ids=str)
+every_norm = pytest.mark.parametrize("p", [2, *LINE_NORMS.values()], ids=str)
 pytestmark = pytest.mark.filterwarnings("error:lipkern cannot cap")
 zeros = functools.partial(torch.zeros, dtype=torch.float64)
 
@@ -118,7 +118,7 @@ def compute_nearest(matrix, cap, p):
     if p == 2:
         left, values, right = torch.linalg.svd(matrix, full_matrices=False)
         return left * values.clamp(max=cap) @ right
-    return project_rows(matrix.T, cap, p).T if p == 1 else project_rows(matrix, cap, p)
+    return project_matrix(matrix, cap, p)
 
 
 def assert_projects_exactly(module, measure, p, method, max_norm):
@@ -170,7 +170,7 @@ def test_the_gates_names_are_those_that_the_forward_pass_gives_them():
     torch.testing.assert_close(gru(x, zeros(4)), (gru.weight_ih[8:] @ x).tanh() / 2)
 
 
-@every_norm
+@pytest.mark.parametrize("p", [2, *LINE_NORMS.values(), "fro"], ids=str)
 @pytest.mark.parametrize("kind", ["Conv1D", "Embedding", "LayerNorm", "RMSNorm"])
 def test_the_functions_take_a_layer_with_one_map(kind, p):
     create, measure = KINDS[kind]

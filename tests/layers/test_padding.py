@@ -14,7 +14,14 @@ from oracles import (
     convolutions,
     randomize_parameters,
 )
-from support import INF, TWO_TO_INF, best_backends, every_method, make_optimizer, run_steps
+from support import (
+    LINE_NORMS,
+    TWO_TO_INF,
+    best_backends,
+    every_method,
+    make_optimizer,
+    run_steps,
+)
 from torch import nn
 
 from lipkern import Constraint, operator_norm, project_
@@ -49,7 +56,7 @@ def test_every_norm_bounds_the_jacobian(case):
     layer, size = copy.deepcopy(case[0]), case[1]
     layer.weight.data.abs_()  # Taps that read one pixel then add up.
     jacobian = compute_jacobian(layer, size)
-    for p, input_size in itertools.product((1, INF, TWO_TO_INF), (None, size)):
+    for p, input_size in itertools.product(LINE_NORMS.values(), (None, size)):
         norm = operator_norm(layer, p, input_size=input_size).item()
         assert compute_true_norm(jacobian, p) <= norm * (1 + 1e-5)
     norm = operator_norm(layer, 2, input_size=size).item()

@@ -177,14 +177,15 @@ def test_vmap_of_the_projection(p):
 
 
 @settings(max_examples=20)
+@pytest.mark.parametrize("p", [(2, INF), (1, 2), "fro"], ids=str)
 @given(case=layers())
-def test_gradcheck_of_the_unit_norm(case):
+def test_gradcheck_of_the_norms_of_squares(p, case):
     module = copy.deepcopy(case[0]).double()
     weight = module._parameters.pop("weight")
 
     def compute_norm(weight):
         module.weight = weight.clone()
-        return operator_norm(module, (2, INF))
+        return operator_norm(module, p)
 
     assert torch.autograd.gradcheck(compute_norm, [weight], fast_mode=True)
 

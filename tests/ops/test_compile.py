@@ -47,7 +47,7 @@ def run_penalty_and_projection(model, p, wrap):
     return take_snapshot(value, grads, wrap(project)(), model)
 
 
-@pytest.mark.parametrize("p", [1, 2, INF, (2, INF)], ids=str)
+@pytest.mark.parametrize("p", [1, 2, INF, (2, INF), (1, 2), "fro"], ids=str)
 @pytest.mark.parametrize("dynamic", extend_cases([None, True]))
 def test_functions_compile_to_one_graph(device, p, dynamic):
     def wrap(function):
@@ -59,11 +59,28 @@ def test_functions_compile_to_one_graph(device, p, dynamic):
     )
 
 
+@pytest.mark.parametrize(
+    ("p", "method"), [((2, INF), "nearest"), (1, "rescale"), ("fro", "nearest")]
+)
+def test_a_projection_onto_a_sphere_compiles(device, p, method):
+    def project(weight):
+        return project_(weight, 50.0, p, method=method, equality=True), weight
+
+    compiled = torch.compile(project, fullgraph=True, backend="aot_eager")
+    assert_same(compiled(weight := randn(5, 7, device=device)), project(randn(5, 7, device=device)))
+    assert operator_norm(weight, p).item() == pytest.approx(50)
+
+
 @pytest.mark.extended
 def test_inductor_keeps_the_order_of_reads_and_writes(device):
     def work(weight):
         before = operator_norms([weight], 1)
-        return weight * (before + project_([weight], 2.0, 2) + project_([weight], 0.5, INF))
+        return weight * (
+            before
+            + project_([weight], 2.0, 2)
+            + project_([weight], 0.5, INF)
+            + project_([weight], 9.0, "fro", equality=True)
+        )
 
     weight, weight_copy = (randn(5, 7, device=device) for _ in range(2))
     # For so few kernels, probing vector units and precompiling headers cost more than they save.

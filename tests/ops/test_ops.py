@@ -307,9 +307,9 @@ def test_bad_geometries(name):
             getattr(OPS, name)(**arguments | change)
 
 
-@pytest.mark.parametrize("p", [[0.0], [2.0], [math.nan], [], [1.0, 2.0]])
+@pytest.mark.parametrize("p", [[0.0], [2.0], [math.nan], [], [2.0, 1.0]])
 def test_absolute_sums_reject_other_p(p):
-    with pytest.raises(ValueError, match=r"p must be 1, inf or \(2, inf\)"):
+    with pytest.raises(ValueError, match=r"p must be 1, inf, \(2, inf\)"):
         OPS.abs_norms(**make_samples("cpu")["abs_norms"] | {"p": p})
 
 

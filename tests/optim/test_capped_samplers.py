@@ -8,6 +8,7 @@ import pytest
 import torch
 from oracles import randomize_parameters
 from support import (
+    COLUMN_NORMS,
     INF,
     LAYOUTS,
     SAMPLERS,
@@ -15,6 +16,7 @@ from support import (
     assert_same,
     assert_unchanged,
     best_backends,
+    every_fused_norm,
     every_line_norm,
     every_method,
     every_sampler,
@@ -22,6 +24,7 @@ from support import (
     make_small_model,
     randn,
     run_steps,
+    set_gradients,
     take_snapshot,
 )
 from torch import nn
@@ -31,7 +34,7 @@ from lipkern.optim import SGHMC, SGLD, LangevinAdam
 
 
 def get_line_norms(lines, p):
-    return torch.linalg.vector_norm(lines, 2 if p == TWO_TO_INF else 1, dim=-1)
+    return torch.linalg.vector_norm(lines, 2 if isinstance(p, tuple) else 1, dim=-1)
 
 
 def list_moments(lines, p):
@@ -64,18 +67,24 @@ def compute_expected_moments(length, squares):
 
 def sample_lines(name, p, length, dtype=torch.float32, **options):
     """Runs 4,000 chains under a cap of 1, and returns their samples after a burn-in."""
-    layer = nn.Linear(*((4000, length) if p == 1 else (length, 4000)), bias=False, dtype=dtype)
+    layer = nn.Linear(
+        *((4000, length) if p in COLUMN_NORMS else (length, 4000)), bias=False, dtype=dtype
+    )
     lines, (mean, precision) = layer.weight.detach(), get_gaussian(length)
-    lines, samples = lines.T if p == 1 else lines, []
+    lines, samples = lines.T if p in COLUMN_NORMS else lines, []
     lines.zero_()
     # As without a cap, SGLD's bias is proportional to lr over the density's variance.
-    lr = 0.01 if name == "SGHMC" else 0.05 * compute_expected_moments(length, p == TWO_TO_INF)[2]
+    lr = (
+        0.01
+        if name == "SGHMC"
+        else 0.05 * compute_expected_moments(length, isinstance(p, tuple))[2]
+    )
     lr *= 2 if name == "pSGLD" else 1  # Its P is from 0.3 to 2.
     sampler = SAMPLERS[name](layer.parameters(), lr, temperature=1.0, seed=3, **options)
     Constraint(layer, 1.0, p).attach(sampler)
     for step in range(400):
         grad = (precision * (lines - mean)).to(dtype)
-        layer.weight.grad = grad.T.contiguous() if p == 1 else grad
+        layer.weight.grad = grad.T.contiguous() if p in COLUMN_NORMS else grad
         sampler.step()
         if step >= 160 and step % 4 == 0:
             samples.append(lines.float().clone())
@@ -89,7 +98,7 @@ def test_the_moments_are_those_of_the_truncated_gaussian(name, p, length):
     options = {"warmup_steps": 60, "alpha": 0.9, "eps": 0.3} if name == "pSGLD" else {}
     samples = sample_lines(name, p, length, **options)
     mean, *squares = list_moments(samples, p)
-    expected_mean, *expected_squares = compute_expected_moments(length, p == TWO_TO_INF)
+    expected_mean, *expected_squares = compute_expected_moments(length, isinstance(p, tuple))
     assert squares == pytest.approx(expected_squares, rel=0.03)
     assert mean == pytest.approx(expected_mean, abs=0.03 * expected_squares[0] ** 0.5)
     norms = get_line_norms(samples.double(), p)
@@ -145,11 +154,13 @@ def run_capped_steps(model, name, p, method="nearest"):
 
 
 @every_sampler
-@every_line_norm
+@every_fused_norm
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "transposed", "sliced"])
 def test_every_back_end_and_layout_agrees_with_the_reference(device, use_backend, name, p, layout):
     def run(device):
         model = make_line_model().to(device, torch.float64)
+        if p == "fro":  # It has no reflection for gains.
+            model[3] = nn.Identity()
         for layer in (model[0], model[1], model[5]):
             layer.weight.data = LAYOUTS[layout](layer.weight.data)
         return run_capped_steps(model, name, p)
@@ -160,7 +171,7 @@ def test_every_back_end_and_layout_agrees_with_the_reference(device, use_backend
     torch.testing.assert_close(actual, run(use_backend("reference"))[0], rtol=0, atol=1e-3)
 
 
-@every_line_norm
+@every_fused_norm
 @every_method
 def test_the_metrics_report_what_the_update_reached(device, p, method):
     capped = randomize_parameters(nn.Linear(6, 6)).to(device)
@@ -283,6 +294,7 @@ def make_transposed_tie():
     [
         (lambda: nn.Sequential(nn.Linear(3, 3)), 2, "layer '0', since no reflection .* p=2"),
         (lambda: nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect"), 1, "lines overlap"),
+        (lambda: nn.BatchNorm1d(3), "fro", "gains with p='fro'"),
         (make_transposed_tie, INF, "layer '1', since its weight is also that of '0'"),
     ],
 )
@@ -294,6 +306,25 @@ def test_attach_refuses_a_cap_without_a_reflection(create_model, p, message):
         constraint.attach(sampler)
     run_steps(sampler, 1)
     assert min(constraint.norms().values()) > 0.01
+
+
+@every_fused_norm
+def test_attach_refuses_an_equality(p):
+    layer = nn.Linear(3, 3)
+    with pytest.raises(ValueError, match="equality=True leaves no interior"):
+        Constraint(layer, 1.0, p, equality=True).attach(make_sampler("SGLD", layer.parameters()))
+
+
+def test_a_free_chain_is_uniform_in_a_frobenius_ball():
+    model = nn.ModuleList(nn.Linear(2, 2, bias=False) for _ in range(100))
+    sampler, squares = SGLD(model.parameters(), 0.05, temperature=1.0, seed=0), []
+    Constraint(model, 1.0, "fro").attach(sampler)
+    set_gradients(model.parameters(), scale=0)
+    for _ in range(100):
+        sampler.step()
+        squares.append(torch.stack(list(model.parameters())).detach().square().sum((1, 2)))
+    # In n dimensions, the mean square of the norm is n / (n + 2).
+    assert torch.cat(squares[20:]).mean().item() == pytest.approx(4 / 6, rel=0.03)
 
 
 def test_a_layer_that_a_sampler_gets_later_is_refused_before_the_update():

@@ -11,11 +11,14 @@ from support import (
     INF,
     LAYOUTS,
     assert_same,
+    ball_and_sphere,
     best_backends,
     every_dtype,
-    every_line_norm,
+    every_fused_norm,
+    every_half,
     every_method,
     every_optimizer,
+    extend_cases,
     make_optimizer,
     run_steps,
     set_gradients,
@@ -69,6 +72,7 @@ def train(
     layout="contiguous",
     name="Adam",
     steps=3,
+    equality=False,
 ):
     model = randomize_parameters(nn.ModuleList(make_layers())).to(device, dtype)
     for layer in model:
@@ -76,7 +80,7 @@ def train(
             layer.weight.data = LAYOUTS[layout](layer.weight.data)
     caps = {str(i): 0.7 * norm for i, norm in enumerate(operator_norms(model, p).tolist())}
     optimizer = make_optimizer(name, model.parameters(), lr=0.1)
-    constraint = Constraint(model, caps, p, method=method)
+    constraint = Constraint(model, caps, p, method=method, equality=equality)
     if is_fused:
         constraint.attach(optimizer)
     for seed in range(steps):
@@ -86,12 +90,26 @@ def train(
     return take_snapshot(model, optimizer, constraint)
 
 
-@every_line_norm
+@every_fused_norm
 @every_method
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "misaligned"])
-def test_small_layers(device, p, method, layout):
-    options = p, method, device, torch.float32, layout
-    assert_same(train(make_small_layers, True, *options), train(make_small_layers, False, *options))
+@ball_and_sphere
+def test_small_layers(device, p, method, layout, equality):
+    def train_both(is_fused):
+        return train(
+            make_small_layers, is_fused, p, method, device, layout=layout, equality=equality
+        )
+
+    assert_same(train_both(True), train_both(False))
+
+
+@every_fused_norm
+@every_half
+def test_spheres_in_16_bits(device, p, dtype):
+    def train_both(is_fused):
+        return train(make_small_layers, is_fused, p, "nearest", device, dtype, equality=True)
+
+    assert_same(train_both(True), train_both(False))
 
 
 @every_optimizer
@@ -103,14 +121,16 @@ def test_every_optimizer_and_dtype(device, name, dtype):
     assert_same(train_both(True), train_both(False))
 
 
-@every_line_norm
+@every_fused_norm
 @every_method
 @pytest.mark.parametrize("device", [*PRIMARY_BACKENDS, "emulated"], indirect=True)
-def test_large_layers(device, p, method):
+@pytest.mark.parametrize("equality", extend_cases([False, True]))
+def test_large_layers(device, p, method, equality):
+    options = {"steps": 2, "equality": equality}
     with use_threads(1):
-        expected = train(make_large_layers, False, p, method, device, steps=2)
+        expected = train(make_large_layers, False, p, method, device, **options)
     with use_threads(3):
-        assert_same(train(make_large_layers, True, p, method, device, steps=2), expected)
+        assert_same(train(make_large_layers, True, p, method, device, **options), expected)
 
 
 @best_backends

@@ -13,19 +13,24 @@ from oracles import (
     convolutions,
     dense_layers,
     layers,
+    project_matrix,
     project_rows,
     randomize_parameters,
 )
 from support import (
+    COLUMN_NORMS,
     HALVES,
     INF,
     LAYOUTS,
+    LINE_NORMS,
     TWO_TO_INF,
     assert_no_write_outside_view,
     assert_same,
     assert_unchanged,
+    ball_and_sphere,
     best_backends,
     every_dtype,
+    every_fused_norm,
     every_layout,
     every_line_norm,
     randn,
@@ -36,33 +41,35 @@ from torch import nn
 from lipkern import Constraint, operator_norm, project_
 
 
-def project_matrix(matrix, cap, p):
-    matrix = matrix.detach().cpu().double()
-    return project_rows(matrix.T, cap, INF).T if p == 1 else project_rows(matrix, cap, p)
-
-
 def assert_nearest(actual, expected, rtol=1e-5):
     """To `rtol` of the largest element that remains."""
     atol = rtol * expected.abs().max().item()
     torch.testing.assert_close(actual.detach().cpu().double(), expected, rtol=0, atol=atol)
 
 
-@every_line_norm
+@every_fused_norm
+@ball_and_sphere
 @every_layout
 @every_dtype
-def test_matrices_reach_the_nearest_point_and_hold_the_cap_as_stored(device, p, layout, dtype):
+def test_matrices_reach_the_nearest_point_and_hold_the_cap_as_stored(
+    device, p, equality, layout, dtype
+):
     shapes = [(1, 1), (3, 5), (33, 47), (2, 1301), (70, 16)]
     weights = [layout(randn(*shape, device=device, dtype=dtype)) for shape in shapes]
     before, caps = [weight.clone() for weight in weights], [0.01, 0.7, 5.0, 1.3, 3.0]
-    norms = project_(weights, caps, p).tolist()
+    if equality:  # Some lines of these are below the cap.
+        caps[1:3] = [
+            scale * compute_true_norm(x, p) for scale, x in zip((3, 0.9), weights[1:3], strict=True)
+        ]
+    norms = project_(weights, caps, p, equality=equality).tolist()
     assert norms == pytest.approx([compute_true_norm(weight, p) for weight in before], rel=2e-6)
     rtol = torch.finfo(dtype).eps if dtype in HALVES else 1e-5 if dtype == torch.float32 else 1e-12
     for weight, original, cap in zip(weights, before, caps, strict=True):
         assert compute_true_norm(weight, p) <= cap
-        assert_nearest(weight, project_matrix(original, cap, p), rtol)
+        assert_nearest(weight, project_matrix(original, cap, p, equality), rtol)
         assert_no_write_outside_view(weight)
     with assert_unchanged(weights):
-        project_(weights, caps, p)
+        project_(weights, caps, p, equality=equality)
 
 
 @every_line_norm
@@ -71,28 +78,29 @@ def test_matrices_reach_the_nearest_point_and_hold_the_cap_as_stored(device, p, 
     case=st.one_of(convolutions(modes=("zeros",)), dense_layers()),
     fraction=st.sampled_from([0.02, 0.5, 0.9]),
     channels_last=st.booleans(),
+    equality=st.booleans(),
 )
 def test_every_whole_line_of_a_random_layer_is_its_nearest_point(
-    device, p, case, fraction, channels_last
+    device, p, equality, case, fraction, channels_last
 ):
     layer, size = copy.deepcopy(case[0]).to(device), case[1]
     if channels_last:
         layer.weight.data = LAYOUTS["channels_last"](layer.weight.data)
     cap, expected = fraction * operator_norm(layer, p).item(), copy.deepcopy(case[0]).double()
-    project_(layer, cap, p)
+    project_(layer, cap, p, equality=equality)
     assert compute_true_norm(layer, p, size) <= cap
 
     values = expected.weight.detach().flatten().clone()
     for indices in list_whole_lines(expected, p):
-        values[indices] = project_rows(values[indices][None], cap, INF if p == 1 else p)[0]
+        values[indices] = project_rows(values[indices][None], cap, p, equality)[0]
     assert_nearest(layer.weight.flatten(), values)
 
 
 def list_whole_lines(layer, p):
-    """From autograd: the weights that one input (l1) or one output reads, far from any border."""
+    """From autograd: the weights that one input or one output reads, far from any border."""
     if isinstance(layer, nn.Linear):
         indices = torch.arange(layer.weight.numel()).view(layer.weight.shape)
-        return list(indices.T if p == 1 else indices)
+        return list(indices.T if p in COLUMN_NORMS else indices)
     axes = list(zip(layer.kernel_size, layer.dilation, layer.stride, strict=True))
     margins = [kernel * dilation + 6 for kernel, dilation, _ in axes]
     sizes = [
@@ -100,7 +108,7 @@ def list_whole_lines(layer, p):
     ]
     x = torch.ones(1, layer.in_channels, *sizes, dtype=torch.float64, requires_grad=True)
     y = layer(x)
-    sums = torch.autograd.grad(y.sum(), x, create_graph=True)[0] if p == 1 else y
+    sums = torch.autograd.grad(y.sum(), x, create_graph=True)[0] if p in COLUMN_NORMS else y
     window = [
         slice(n // 2, n // 2 + stride)
         for n, stride in zip(sums.shape[2:], layer.stride, strict=True)
@@ -151,10 +159,10 @@ def test_a_line_within_its_cap_keeps_every_bit(device, p, dtype):
     lines = randn(21, 37, device=device, dtype=dtype)
     lines[::2] *= 2**-10
     lines[0, :3] = torch.tensor([-0.0, 1e-7, 1e-40])
-    weight = lines.T.contiguous() if p == 1 else lines
-    with assert_unchanged((weight.T if p == 1 else weight)[::2]):
+    weight = lines.T.contiguous() if p in COLUMN_NORMS else lines
+    with assert_unchanged((weight.T if p in COLUMN_NORMS else weight)[::2]):
         project_(weight, 1.0, p)
-    assert (weight.T if p == 1 else weight)[0, 0].signbit()
+    assert (weight.T if p in COLUMN_NORMS else weight)[0, 0].signbit()
     # docs/norms.md lets a bfloat16 line end up to 0.8% below its cap.
     assert compute_true_norm(weight, p) == pytest.approx(1, rel=0.01)
 
@@ -166,7 +174,7 @@ def test_a_line_within_its_cap_keeps_every_bit(device, p, dtype):
 def test_any_scale_and_any_excess(device, p, dtype, scale, excess):
     weight = randn(9, 100, device=device, dtype=dtype) * scale
     weight[0], weight[1, 1:] = scale, weight[1, 0]  # Lines of ties.
-    weight = weight.T.contiguous() if p == 1 else weight
+    weight = weight.T.contiguous() if p in COLUMN_NORMS else weight
     cap = compute_true_norm(weight, p) / excess
     expected = project_matrix(weight, cap, p)
     project_(weight, cap, p)
@@ -177,29 +185,31 @@ def test_any_scale_and_any_excess(device, p, dtype, scale, excess):
 @pytest.mark.parametrize("p", [1, INF])
 def test_a_cap_below_the_thresholds_resolution_keeps_the_largest_element(device, p):
     weight = torch.tensor([[1e10, -3e10, 2e10]], device=device)
-    project_(weight.T if p == 1 else weight, 1e-12, p)
+    project_(weight.T if p in COLUMN_NORMS else weight, 1e-12, p)
     assert weight[0].tolist() == pytest.approx([0, -1e-12, 0], rel=1e-5, abs=0)
 
 
 LONG_LINES = [(1, 70_001), (3, 40_000), (40, 3001)]
 
 
-@every_line_norm
+@every_fused_norm
+@ball_and_sphere
 @pytest.mark.parametrize("shape", LONG_LINES, ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_long_lines(device, p, shape, transposed):
+def test_long_lines(device, p, equality, shape, transposed):
     lines = randn(*shape, device=device)
+    lines[1::2] /= 4  # These are below the cap.
     weight = lines.T.contiguous().T if transposed else lines
-    weight = weight.T if p == 1 else weight
+    weight = weight.T if p in COLUMN_NORMS else weight
     cap = compute_true_norm(weight, p) / 2
-    expected = project_matrix(weight, cap, p)
-    project_(weight, cap, p)
+    expected = project_matrix(weight, cap, p, equality)
+    project_(weight, cap, p, equality=equality)
     assert compute_true_norm(weight, p) <= cap
     assert_nearest(weight, expected)
 
 
 @best_backends
-@every_line_norm
+@every_fused_norm
 @pytest.mark.parametrize(
     "shape", [(1, 2_000_003), (150_000, 3), (700, 900), (64, 40, 3, 3)], ids=str
 )
@@ -237,7 +247,7 @@ def test_a_kernel_past_the_tap_limit_takes_the_reference(device):
     assert_nearest(layer.weight.transpose(0, 1).flatten(1), expected)
 
 
-@pytest.mark.parametrize("p", [1, 2, INF, TWO_TO_INF], ids=str)
+@pytest.mark.parametrize("p", [2, *LINE_NORMS.values()], ids=str)
 @every_dtype
 def test_batch_norm_clips_each_channel(device, p, dtype):
     layer = randomize_parameters(nn.BatchNorm1d(300)).to(device, dtype)
@@ -254,14 +264,21 @@ def test_batch_norm_clips_each_channel(device, p, dtype):
     torch.testing.assert_close(layer.weight.double(), expected, rtol=rtol, atol=0)
 
 
-@every_line_norm
+@every_fused_norm
+@ball_and_sphere
 @pytest.mark.parametrize("value", [math.nan, INF])
 @pytest.mark.parametrize("layout", ["contiguous", "sliced"])
-def test_a_non_finite_weight_is_unchanged_and_the_others_are_projected(device, p, value, layout):
+def test_a_non_finite_weight_is_unchanged_and_the_others_are_projected(
+    device, p, equality, value, layout
+):
     weights = [LAYOUTS[layout](randn(20, 20, seed=i, device=device)) for i in range(3)]
     weights[1][7, 3] = value
     with assert_unchanged(weights[1]):
-        assert project_(weights, 1.0, p).isfinite().tolist() == [True, False, True]
+        assert project_(weights, 1.0, p, equality=equality).isfinite().tolist() == [
+            True,
+            False,
+            True,
+        ]
     assert [compute_true_norm(w, p) for w in weights[::2]] == pytest.approx([1, 1], rel=2e-6)
 
 

@@ -5,13 +5,22 @@ import math
 import torch
 from torch import Tensor
 
-from ..._core.geometry import CONV_TRANSPOSE, DIAGONAL, TWO_TO_INF, Geometry, Layer, Norm
+from ..._core.geometry import (
+    CONV_TRANSPOSE,
+    DIAGONAL,
+    FROBENIUS,
+    ONE_TO_TWO,
+    Geometry,
+    Layer,
+    Norm,
+    has_squares,
+)
 from ..._core.layout import get_widest_dtype
 
 
 def has_row_lines(geometry: Geometry, p: Norm) -> bool:
-    """Whether a line of the layer's matrix is one `weight[i]`, rather than a slice across them."""
-    return (p != 1) != (geometry.kind == CONV_TRANSPOSE)
+    """Whether a line of the layer's matrix has whole `weight[i]`, rather than a slice of each."""
+    return p == FROBENIUS or (p in (1, ONE_TO_TWO)) == (geometry.kind == CONV_TRANSPOSE)
 
 
 def has_disjoint_patterns(geometry: Geometry) -> bool:
@@ -31,16 +40,21 @@ def sum_lines(layer: Layer, p: Norm, patterns: Tensor | None) -> Tensor:
     weight, geometry, variance = layer
     size = weight.detach().abs().to(get_widest_dtype(weight.device))
     if variance is not None:
-        return size / (variance.to(size.dtype) + geometry.eps).sqrt()
-    terms = size.square() if p == TWO_TO_INF else size
-    if has_row_lines(geometry, p):
+        size = size / (variance.to(size.dtype) + geometry.eps).sqrt()
+    squares = has_squares(geometry, p)
+    terms = size.square() if squares else size
+    if p == FROBENIUS:
+        sums = terms.sum()[None]
+    elif variance is not None:
+        sums = terms
+    elif has_row_lines(geometry, p):
         sums = terms.flatten(1).sum(1)
     else:
         taps = math.prod(size.shape[2:])
         sums = sum_patterns(
             terms.reshape(geometry.groups, -1, size.shape[1], taps).sum(1), patterns
         )
-    return sums.sqrt() if p == TWO_TO_INF else sums
+    return sums.sqrt() if squares else sums
 
 
 def compute_norm(layer: Layer, p: Norm, patterns: Tensor | None) -> Tensor:
@@ -57,8 +71,10 @@ def compute_gradient(layer: Layer, p: Norm, patterns: Tensor | None) -> Tensor:
     sums = sum_lines(layer, p, patterns)
     largest = (sums == sums.max()).to(sums.dtype)
     share = largest / largest.sum()
+    squares = has_squares(geometry, p)
     if geometry.kind == DIAGONAL:
-        share = share * sum_lines(layer._replace(weight=torch.ones_like(weight)), p, None)
+        scales = sum_lines(layer._replace(weight=torch.ones_like(weight)), 1, None)
+        share = share * (scales.square() if squares else scales)
     elif has_row_lines(geometry, p):
         share = share.reshape(-1, *[1] * (weight.dim() - 1))
     else:
@@ -71,8 +87,5 @@ def compute_gradient(layer: Layer, p: Norm, patterns: Tensor | None) -> Tensor:
                 2, weight.shape[2:]
             )
         share = share.repeat_interleave(len(weight) // geometry.groups, dim=0)
-    is_squared = p == TWO_TO_INF and geometry.kind != DIAGONAL
-    slope = (
-        (weight.to(sums.dtype) / sums.max()).where(weight != 0, 0) if is_squared else weight.sign()
-    )
+    slope = (weight.to(sums.dtype) / sums.max()).where(weight != 0, 0) if squares else weight.sign()
     return torch.empty_like(weight).copy_(slope * share)

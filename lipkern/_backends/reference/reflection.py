@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._core.geometry import DIAGONAL, TWO_TO_INF, Layer, Norm
+from ..._core.geometry import DIAGONAL, FROBENIUS, Layer, Norm, has_squares
 from ..._core.layout import get_widest_dtype
 from .lines import has_row_lines, sum_lines
 
@@ -16,7 +16,7 @@ def _index_lines(layer: Layer, p: Norm, patterns: Tensor | None) -> Tensor:
     weight, geometry, _ = layer
     indices = torch.arange(weight.numel(), device=weight.device)
     if geometry.kind == DIAGONAL or has_row_lines(geometry, p):
-        return indices.view(len(weight), -1)
+        return indices.view(1 if p == FROBENIUS else len(weight), -1)
     indices = indices.view(geometry.groups, len(weight) // geometry.groups, weight.shape[1], -1)
     if patterns is None:
         return indices.transpose(1, 2).flatten(2).flatten(0, 1)
@@ -45,7 +45,7 @@ def reflect_(
     def gather_lines(tensor: Tensor) -> Tensor:
         return F.pad(tensor.flatten().to(dtype), (0, 1))[indices]
 
-    squares = p == TWO_TO_INF and layer.variance is None
+    squares = has_squares(layer.geometry, p)
     get_normal, power = (torch.clone, 2) if squares else (torch.sign, 1)
     tolerance = 2.0**-44 if weight.itemsize == 8 else 2.0**-19
     limit: Tensor | float = cap**power
