@@ -2,7 +2,6 @@
 
 import dataclasses
 import decimal
-import math
 from collections.abc import Mapping
 from decimal import Decimal
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from .._utils.table import format_table
 from . import rounding
+from .norm_pair import NormPair
 from .radii import OutputBounds, compute_radii
 
 
@@ -24,15 +24,16 @@ class LayerBounds:
 
 @dataclasses.dataclass(frozen=True)
 class Certificate:
-    """The model's Lipschitz constant in the ℓp norm lies between `lower` and `upper`.
+    """The model's Lipschitz constant lies between `lower` and `upper`.
 
     Attributes:
+        p: the norm of the inputs and the outputs, or the pair (input, output) if they differ.
         lower: a slope between two inputs that a search found.
         upper: a proven bound. Beyond float's range, about 1.8e308, it is a `decimal.Decimal`.
         layers: each layer's own `.lower` and `.upper`, by name, in the order they run.
     """
 
-    p: float
+    p: float | tuple[float, float]
     lower: float
     upper: float | Decimal
     layers: Mapping[str, LayerBounds] = dataclasses.field(repr=False)
@@ -43,7 +44,7 @@ class Certificate:
         object.__setattr__(self, "_outputs", _outputs)
 
     def compute_radii(self, logits: Tensor) -> Tensor:
-        """For each input, a radius in `p` within which the predicted class cannot change.
+        """For each input, a radius in the input norm within which its class cannot change.
 
         If the model ends in a dense layer, each pair of classes has its own bound. The radii are
         rounded down, and allow for the logits' last bit but not for earlier rounding errors.
@@ -68,7 +69,8 @@ class Certificate:
             >>> certificate.compute_radii(model(torch.tensor([[0.5, 0.0], [-2.0, 1.0]])))
             tensor([0.5000, 2.0000])
         """
-        return compute_radii(logits, self.p, float(self.upper), vars(self).get("_outputs"))
+        p = NormPair.parse(self.p).output
+        return compute_radii(logits, p, float(self.upper), vars(self).get("_outputs"))
 
     def __str__(self) -> str:
         rows = [
@@ -76,7 +78,7 @@ class Certificate:
             for name, layer in self.layers.items()
         ]
         rows.append(["whole model", "", *_format_interval(self.lower, self.upper)])
-        norm = "linf" if self.p == math.inf else f"l{self.p:g}"
+        norm = "->".join(f"l{p:g}" for p in dict.fromkeys(NormPair.parse(self.p)))
         return format_table(["layer", "kind", f"{norm} lower", f"{norm} upper"], rows, left=2)
 
 

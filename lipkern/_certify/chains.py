@@ -6,6 +6,7 @@ from decimal import Decimal
 
 from .ellipsoid import Ellipsoid
 from .graph import Step
+from .links import Link
 from .rules import Affine, Gains
 from .rules.arithmetic import is_scalar_multiple
 
@@ -17,8 +18,8 @@ class ChainTracker:
     """Call `advance` for every step, in the graph's order. Its bounds hold in ℓ2."""
 
     def __init__(self, rules: Mapping[Step, Gains | Affine], kept: Step | None) -> None:
-        """The ellipsoid of the step `kept`, if it has one, stays in `ellipsoids`."""
-        self.ellipsoids: dict[Step, Ellipsoid] = {}
+        """`get_ellipsoid` knows the ellipsoid of the step `kept` until the end."""
+        self._ellipsoids: dict[Step, tuple[Step, Ellipsoid]] = {}
         self._rules = rules
         self._sources: dict[Step, Step] = {}
         self._use_counts = Counter([kept])
@@ -29,28 +30,36 @@ class ChainTracker:
                 self._sources[step] = source
                 self._use_counts[source] += 1
 
-    def advance(self, step: Step, bounds: Mapping[Step, Decimal]) -> Decimal:
-        """Returns the smaller of `bounds[step]` and the chain's bound."""
+    def get_ellipsoid(self, step: Step) -> tuple[Step, Ellipsoid]:
+        """The root of the step's chain, and the step's change relative to that of the root."""
+        return self._ellipsoids.get(step) or (step, Ellipsoid(Decimal(1)))
+
+    def restart(self, step: Step) -> None:
+        """Makes `step` the root of the chains that continue from it."""
+        self._ellipsoids.pop(step, None)
+
+    def advance(self, step: Step) -> Link | None:
+        """Returns the bound from the chain's root to `step`, if it is in a chain."""
         if step not in self._sources:
-            return bounds[step]
+            return None
         source, rule = self._sources[step], self._rules[step]
-        ellipsoid = self.ellipsoids.get(source) or Ellipsoid(bounds[source])
+        root, ellipsoid = self.get_ellipsoid(source)
         self._use_counts[source] -= 1
         if not self._use_counts[source]:
-            self.ellipsoids.pop(source, None)
+            self._ellipsoids.pop(source, None)
         is_needed = self._use_counts[step] > 0
         if isinstance(rule, Affine):
             is_needed = is_needed and step.shape[-1] <= MAX_WIDTH
             if ellipsoid.factor is None and not is_needed:
-                return bounds[step]
+                return None
             ellipsoid = ellipsoid.multiply(rule.layer.weight).normalize()
         elif rule.min_slope is None:
             ellipsoid = ellipsoid.scale(rule.terms[0][1])
         else:
             ellipsoid = ellipsoid.activate(rule.min_slope, rule.terms[0][1])
         if is_needed:
-            self.ellipsoids[step] = ellipsoid
-        return min(bounds[step], ellipsoid.radius)
+            self._ellipsoids[step] = root, ellipsoid
+        return Link([(root, ellipsoid.radius)])
 
 
 def _get_chain_source(step: Step, rule: Gains | Affine) -> Step | None:

@@ -19,16 +19,17 @@ from .weights import compute_max_abs
 
 
 class Ellipsoid(NamedTuple):
-    """Along the last axis, Δ = (factor + E) · v with ‖E‖₂ ≤ error and ‖v‖₂ ≤ radius · ‖Δ inputs‖₂.
+    """Along the last axis, Δ = (factor + E) · v with ‖E‖₂ ≤ error and ‖v‖₂ ≤ radius · ‖Δ root‖₂.
 
-    ‖v‖₂ is taken over all the other axes. A `factor` of None is the identity.
+    The root is the step at which a chain starts, and ‖v‖₂ is taken over all the other axes.
+    A `factor` of None is the identity.
     """
 
     radius: Decimal
     factor: Tensor | None = None
     error: float = 0.0
 
-    def scale(self, gain: float) -> "Ellipsoid":
+    def scale(self, gain: float | Decimal) -> "Ellipsoid":
         return self._replace(radius=rounding.multiply(self.radius, gain))
 
     def multiply(self, weight: Tensor) -> "Ellipsoid":

@@ -19,6 +19,10 @@ class NoBoundError(ValueError):
     """A rule's reason for rejecting an operation. The caller adds its name and location."""
 
 
+class IncompletePatternError(NoBoundError):
+    """The operation has a bound only as a part of a pattern, such as the square in a norm."""
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Step:
     """A tensor that depends on the model's input, and the operation that produces it."""

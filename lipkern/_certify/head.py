@@ -53,10 +53,10 @@ def _is_log_softmax_of_classes(step: Step) -> bool:
     return step.name == "log_softmax" and step.args["dim"] in (-1, len(step.shape) - 1)
 
 
-def compute_class_vectors(head: Head, features: Ellipsoid) -> ClassVectors | None:
+def compute_class_vectors(head: Head, features: Ellipsoid, p: float) -> ClassVectors | None:
     """`features` encloses the change of `head.source`. Outside ℓ2 it must have no factor."""
     logits = functools.reduce(Ellipsoid.scale, head.gains, features)
     logits = functools.reduce(Ellipsoid.multiply, head.weights, logits)
     if logits.factor is None:  # A weight is zero.
         return None
-    return ClassVectors(logits.factor, logits.error, round_up_to_float(logits.radius))
+    return ClassVectors(logits.factor, logits.error, round_up_to_float(logits.radius), p)

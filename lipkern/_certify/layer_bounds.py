@@ -15,8 +15,9 @@ from .linear_maps import (
     compute_vjp,
     estimate_top_singular_vector,
 )
+from .norm_pair import NormPair
 from .rounding import round_down, round_up
-from .spectral import compute_spectral_bounds
+from .spectral import compute_spectral_bounds, count_coinciding_taps
 from .weights import compute_max_abs, group_weight, scale_output_channels
 
 # In a layer with more multiply-adds than this, the ℓ2 search stops this close to the upper bound.
@@ -41,7 +42,7 @@ def compute_layer_lower_bound(layer: Layer, p: float, upper: float = math.inf) -
     if layer.geometry.kind == DIAGONAL:
         return round_down(compute_max_abs(layer.weight))
     if p != 2:
-        return round_down(_compute_largest_line_norm(layer, p))
+        return round_down(_compute_largest_line_norm(layer, p, 1))
     scale, shape = compute_max_abs(layer.weight), get_input_shape(layer)
     if scale == 0:
         return 0.0
@@ -51,6 +52,34 @@ def compute_layer_lower_bound(layer: Layer, p: float, upper: float = math.inf) -
     apply = _make_linear_map(layer._replace(weight=layer.weight.float()))
     direction = estimate_top_singular_vector(apply, shape, target).double()
     return round_down((_make_linear_map(layer)(direction).norm() / direction.norm()).item() * scale)
+
+
+def compute_mixed_upper_bound(layer: Layer, norms: NormPair) -> float:
+    """The bound for an input norm below the output norm: the largest norm of a column or row."""
+    scale = compute_max_abs(layer.weight)
+    if layer.geometry.kind == DIAGONAL or scale == 0:
+        return round_up(scale)
+    # An entry of the matrix is a sum of at most this many taps.
+    tap_count = count_coinciding_taps(layer) if layer.geometry.padding_mode != "zeros" else 1
+    p, order = _get_line_norm(norms)
+    if order == math.inf:
+        return round_up(tap_count * scale)
+    squares = (layer.weight / scale).square_().clamp_min_(torch.finfo(torch.float64).tiny)
+    (line_sum,) = compute_layer_upper_bounds(layer._replace(weight=squares), p)
+    return round_up(math.sqrt(tap_count * line_sum) * scale)
+
+
+def compute_mixed_lower_bound(layer: Layer, norms: NormPair, upper: float) -> float:
+    """`compute_layer_lower_bound` for any pair of norms."""
+    if norms.input >= norms.output or layer.geometry.kind == DIAGONAL:
+        # The slope is at least that in any norm between the two, since ‖x‖ₚ falls as p grows.
+        return max(compute_layer_lower_bound(layer, p, upper) for p in norms.orders)
+    return round_down(_compute_largest_line_norm(layer, *_get_line_norm(norms)))
+
+
+def _get_line_norm(norms: NormPair) -> tuple[float, float]:
+    """1 for the matrix's columns or ∞ for its rows, and the norm of them that gives its own."""
+    return (1, norms.output) if norms.input == 1 else (math.inf, 2)
 
 
 def _get_summed_axis(layer: Layer, p: float) -> int:
@@ -66,9 +95,11 @@ def _sum_absolute_channels(layer: Layer, p: float) -> Layer:
     return layer._replace(weight=sums.flatten(0, 1))
 
 
-def _compute_largest_line_norm(layer: Layer, p: float) -> float:
-    """The ℓ1 norm of the column (p = 1) or row (p = ∞) whose taps have the largest absolute sum."""
-    summed = _sum_absolute_channels(layer, p)
+def _compute_largest_line_norm(layer: Layer, p: float, order: float) -> float:
+    """The ℓ`order` norm of the column (p = 1) or row (p = ∞) whose taps have the largest one."""
+    scale = compute_max_abs(layer.weight) or 1.0
+    powers = layer.weight if order == 1 else (layer.weight.abs() / scale) ** order
+    summed = _sum_absolute_channels(layer._replace(weight=powers), p)
     sums = compute_row_or_column_sums(_make_linear_map(summed), get_input_shape(summed), p)
     channel, pixel = divmod(int(sums.argmax()), sums[0, 0].numel())
     grouped, axis = group_weight(layer), 3 - _get_summed_axis(layer, p)
@@ -80,7 +111,7 @@ def _compute_largest_line_norm(layer: Layer, p: float) -> float:
     apply = _make_linear_map(single_channel)
     if p == math.inf:
         apply = compute_vjp(apply, unit.new_zeros(get_input_shape(single_channel)))[1]
-    return apply(unit).abs().sum().item()
+    return torch.linalg.vector_norm(apply(unit) / scale, order).item() * scale
 
 
 def _make_linear_map(layer: Layer) -> TensorFunction:

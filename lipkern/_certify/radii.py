@@ -23,10 +23,12 @@ class ClassVectors(NamedTuple):
     rows: Tensor
     error: float
     scale: float
+    p: float
+    """The norm of the features, whose dual measures the rows."""
 
-    def compute_slopes(self, classes: Tensor, p: float) -> Tensor:
+    def compute_slopes(self, classes: Tensor) -> Tensor:
         """Element `[k, j]` is the bound for `classes[k]` against class j."""
-        rows, width = self.rows, self.rows.shape[1]
+        rows, width, p = self.rows, self.rows.shape[1], self.p
         relative_error = (width + 2) * LINALG_ERROR
         if p == 2:  # A matrix product is an order of magnitude faster than the differences.
             squares = torch.linalg.vector_norm(rows, dim=1).square_()
@@ -44,17 +46,17 @@ class OutputBounds(NamedTuple):
 
     shapes: list[torch.Size]
     """The shapes of the floating-point outputs on the example input."""
-    class_vectors: ClassVectors | None
+    class_vectors: list[ClassVectors]
     mixes_batch: bool = False
     arithmetic: Arithmetic = Arithmetic()
 
 
 def compute_radii(logits: Tensor, p: float, upper: float, outputs: OutputBounds | None) -> Tensor:
-    """`outputs` is None for a certificate that was constructed from its fields."""
+    """`p` is the logits' norm. `outputs` is None for a certificate constructed from its fields."""
     if not is_float(logits):
         actual = logits.dtype if isinstance(logits, Tensor) else type(logits).__name__
         raise TypeError(f"logits must be a floating-point tensor, got {actual}")
-    outputs = outputs or OutputBounds([logits.shape], None)
+    outputs = outputs or OutputBounds([logits.shape], [])
     _check_shape(logits, outputs)
     check_precision(logits.detach(), outputs.arithmetic)
     class_count = logits.shape[-1]
@@ -72,9 +74,9 @@ def compute_radii(logits: Tensor, p: float, upper: float, outputs: OutputBounds 
     for indices in predictions.argsort().split(max(1, _MAX_CHUNK_ENTRIES // class_count)):
         margins = _compute_margins(flat[indices.to(flat.device)].cpu(), predictions[indices])
         slopes = margins.new_tensor(max_slope)
-        if outputs.class_vectors is not None:
-            classes, inverse = predictions[indices].unique(return_inverse=True)
-            slopes = outputs.class_vectors.compute_slopes(classes, p).fmin(slopes)[inverse]
+        classes, inverse = predictions[indices].unique(return_inverse=True)
+        for class_vectors in outputs.class_vectors:
+            slopes = class_vectors.compute_slopes(classes)[inverse].fmin(slopes)
         if upper > 0:  # A slope that underflowed is not zero.
             slopes = slopes.clamp_min(torch.finfo(torch.float64).tiny)
         ratios = (margins / slopes).nan_to_num_(0, math.inf)

@@ -119,6 +119,10 @@ class GraphReader:
         first = tree_leaves(value)[0]
         if not isinstance(first, Tensor):
             raise location.make_error(name, "it converts an activation to a Python number")
+        if name == "pad" and not any(args["pad"]):  # It would hide a pattern from the rules.
+            name, op, args = "alias", torch.ops.aten.alias.default, {"self": args["self"]}
+        if name == "rms_norm" and args["eps"] is None:  # The search runs in other dtypes.
+            args["eps"] = torch.finfo(torch.promote_types(first.dtype, torch.float32)).eps
         label = self._get_label(node, location, name)
         args = tree_map_only(fx.Node, lambda n: self._resolve_argument(n, location, name), args)
         args = tree_map_only(Tensor, lambda constant: constant.detach().cpu(), args)

@@ -54,8 +54,9 @@ def _validate_bound(bound: Any, type_name: str) -> float:
 
 
 # These are traced as parts that have no bound on their own: a quotient, and comparisons.
-register_bound(nn.Softsign, 1.0)
-register_bound(nn.Softshrink, 1.0)
+MONOTONE_ACTIVATIONS = (nn.Softsign, nn.Softshrink)
+for _activation in MONOTONE_ACTIVATIONS:
+    register_bound(_activation, 1.0)
 
 
 @dataclasses.dataclass

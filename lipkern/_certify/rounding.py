@@ -17,6 +17,7 @@ def make_context(digits: int, rounding: str) -> decimal.Context:
 
 
 CEILING_CONTEXT = make_context(34, decimal.ROUND_CEILING)
+_FLOOR_CONTEXT = make_context(34, decimal.ROUND_FLOOR)
 
 
 def round_up(value: float) -> float:
@@ -37,8 +38,16 @@ def get_dual_order(p: float) -> float:
     return {1: math.inf, 2: 2.0, math.inf: 1.0}[p]
 
 
-def multiply(bound: Decimal, gain: float) -> Decimal:
-    return CEILING_CONTEXT.multiply(bound, Decimal.from_float(gain))
+def multiply(bound: Decimal, gain: float | Decimal) -> Decimal:
+    return CEILING_CONTEXT.multiply(
+        bound, gain if isinstance(gain, Decimal) else Decimal.from_float(gain)
+    )
+
+
+def compute_sqrt(value: Decimal) -> Decimal:
+    # Decimal's square root rounds to nearest, regardless of the context's rounding mode.
+    root = CEILING_CONTEXT.sqrt(value)
+    return root if _FLOOR_CONTEXT.multiply(root, root) >= value else CEILING_CONTEXT.next_plus(root)
 
 
 def compute_norm(bounds: Iterable[Decimal], p: float) -> Decimal:
@@ -47,9 +56,7 @@ def compute_norm(bounds: Iterable[Decimal], p: float) -> Decimal:
         return max(values, default=Decimal(0))
     if p == 1:
         return functools.reduce(CEILING_CONTEXT.add, values)
-    squares = compute_norm([CEILING_CONTEXT.multiply(value, value) for value in values], 1)
-    # Decimal's square root rounds to nearest, regardless of the context's rounding mode.
-    return CEILING_CONTEXT.next_plus(CEILING_CONTEXT.sqrt(squares)) if squares else squares
+    return compute_sqrt(compute_norm([multiply(value, value) for value in values], 1))
 
 
 def round_up_to_float(bound: Decimal) -> float:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .linear_maps import TensorFunction, compute_vjp
+from .norm_pair import NormPair
 from .rounding import get_dual_order, round_down
 
 # This trades the number of starting points against convergence from each.
@@ -26,7 +27,7 @@ _OUTPUT_ERROR_ULPS = 32
 def search_max_slope(
     make_function: Callable[[torch.dtype], TensorFunction],
     example: Tensor,
-    p: float,
+    norms: NormPair,
     steps: int,
     precision: torch.dtype = torch.float64,
     on_step: Callable[[], object] = lambda: None,
@@ -47,14 +48,16 @@ def search_max_slope(
             else example
         )
         step_count = min(_STEPS_PER_RESTART, steps - first_step)
-        pair = _maximize_slope(f32, start.float(), gradient.float(), scale, p, step_count, on_step)
+        pair = _maximize_slope(
+            f32, start.float(), gradient.float(), scale, norms, step_count, on_step
+        )
         if pair is None:  # The difference overflowed or vanished in float32.
-            pair = _maximize_slope(f64, start, gradient, scale, p, step_count, lambda: None)
+            pair = _maximize_slope(f64, start, gradient, scale, norms, step_count, lambda: None)
         if pair is not None:
             x, h = (vector.double() for vector in pair)
             for size in (1,) if steps <= SHORT_SEARCH_STEPS else (1, 1e-3):
                 a, b = x + size * h, x - size * h
-                best = max(best, compute_slope(a, b, f64(a), f64(b), p, eps))
+                best = max(best, compute_slope(a, b, f64(a), f64(b), norms, eps))
     return round_down(best)
 
 
@@ -63,12 +66,12 @@ def _maximize_slope(
     x: Tensor,
     gradient: Tensor,
     scale: float,
-    p: float,
+    norms: NormPair,
     steps: int,
     on_step: Callable[[], object],
 ) -> tuple[Tensor, Tensor] | None:
     """Maximises ‖f(x + h) - f(x - h)‖ / ‖2h‖ by power iteration in h and gradient ascent in x."""
-    q = get_dual_order(p)
+    p, q = norms
     best, pair = 0.0, None
     for step in range(steps):
         decay = (_FINAL_RADIUS / _INITIAL_RADIUS) ** (step / max(1, steps - 1))
@@ -79,13 +82,13 @@ def _maximize_slope(
         if pair is not None and step == steps - 1 and steps <= SHORT_SEARCH_STEPS:
             return x, h  # The search is far from convergence, so the last pair is the best.
         (y_plus, vjp_plus), (y_minus, vjp_minus) = compute_vjp(f, x + h), compute_vjp(f, x - h)
-        distance = _compute_output_distance(y_plus, y_minus, p, torch.finfo(x.dtype).eps)
+        distance = _compute_output_distance(y_plus, y_minus, q, torch.finfo(x.dtype).eps)
         slope = distance / _compute_norm(2 * h, p)
         if best < slope < math.inf:
             best, pair = slope, (x, h)
         if step == steps - 1:
             break
-        u = _compute_ascent_direction(y_plus - y_minus, q)
+        u = _compute_ascent_direction(y_plus - y_minus, get_dual_order(q))
         grad_plus, grad_minus = vjp_plus(u), vjp_minus(u)
         if 0 < _compute_norm(grad_plus + grad_minus, math.inf) < math.inf:
             gradient = grad_plus + grad_minus
@@ -94,10 +97,13 @@ def _maximize_slope(
     return pair
 
 
-def compute_slope(a: Tensor, b: Tensor, f_a: Tensor, f_b: Tensor, p: float, eps: float) -> float:
+def compute_slope(
+    a: Tensor, b: Tensor, f_a: Tensor, f_b: Tensor, norms: NormPair, eps: float
+) -> float:
     """The difference quotient minus an allowance for rounding at `eps`, or 0 if not finite."""
+    p, q = norms
     input_distance = _compute_norm(a - b, p) + eps * (_compute_norm(a, p) + _compute_norm(b, p))
-    slope = _compute_output_distance(f_a, f_b, p, _OUTPUT_ERROR_ULPS * eps) / input_distance
+    slope = _compute_output_distance(f_a, f_b, q, _OUTPUT_ERROR_ULPS * eps) / input_distance
     return slope if math.isfinite(slope) else 0.0
 
 

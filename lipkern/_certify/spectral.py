@@ -160,6 +160,16 @@ def _compute_tap_indices(axis: Axis, inputs: int, outputs: int) -> tuple[Tensor,
     return padded, indices
 
 
+def count_coinciding_taps(layer: Layer) -> int:
+    """The largest number of one output's taps that read the same pixel, through the padding."""
+    geometry, shape, count = layer.geometry, layer.weight.shape, 1
+    for axis in zip(geometry.get_axes(shape), *geometry.get_sizes(shape), strict=True):
+        padded, indices = _compute_tap_indices(*axis)
+        pixels = padded[indices]
+        count *= int((pixels == pixels.mode(1, keepdim=True).values).sum(1).max())
+    return count
+
+
 def _make_explicit_blocks(axis: Axis, inputs: int, outputs: int) -> _AxisBlocks:
     def coefficients() -> Tensor:
         padded, indices = _compute_tap_indices(axis, inputs, outputs)

@@ -18,6 +18,14 @@ def scale_output_channels(layer: Layer, scales: Tensor) -> Layer:
     return layer._replace(weight=(grouped * scales.view(shape)).flatten(0, 1))
 
 
+def get_output_rows(layer: Layer) -> Tensor:
+    """The weight as a matrix with one row for each output channel."""
+    grouped = group_weight(layer)
+    if layer.geometry.kind == CONV_TRANSPOSE:
+        grouped = grouped.transpose(1, 2)
+    return grouped.flatten(0, 1).flatten(1)
+
+
 def compute_max_abs(tensor: Tensor) -> float:
     """NaN if an element is. Unlike `abs().max()`, it allocates no copy."""
     low, high = torch.aminmax(tensor)

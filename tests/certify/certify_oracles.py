@@ -1,5 +1,7 @@
 """Reference slopes, computed without the code under test, and small helpers."""
 
+import functools
+import itertools
 import math
 from unittest import mock
 
@@ -10,6 +12,7 @@ from lipkern._certify import spectral
 from lipkern._certify.api import certify_graph
 from lipkern._certify.layer_bounds import compute_layer_upper_bounds
 from lipkern._certify.module_state import isolate_module_state
+from lipkern._certify.norm_pair import NormPair
 from lipkern._certify.trace import trace_model
 
 NORM_ORDERS = (1.0, 2.0, math.inf)
@@ -35,11 +38,43 @@ def export_graph(model, *inputs):
         return trace_model(model, inputs)
 
 
-def certify_all_norms(model, *inputs, search_steps=4):
-    """`certify` in every p, from a single export."""
+def certify_all_norms(model, *inputs, search_steps=4, norms=NORM_ORDERS):
+    """`certify` in each of `norms`, from a single export."""
     graph = export_graph(model, *inputs)
     with torch.no_grad():
-        return {p: certify_graph(graph, p, search_steps, progress=False) for p in NORM_ORDERS}
+        return {
+            p: certify_graph(graph, NormPair.parse(p), search_steps, progress=False) for p in norms
+        }
+
+
+class FunctionSuite:
+    """Certifies functions of one input each. They share an export, which takes most of the time."""
+
+    def __init__(self, functions, shape):
+        self.functions, self.shape = functions, shape
+
+    @functools.cached_property
+    def graph(self):
+        functions = list(self.functions.values())
+        model = LambdaModule(lambda _, *xs: [f(x) for f, x in zip(functions, xs, strict=True)])
+        model.attributes = nn.ModuleList(f for f in functions if isinstance(f, nn.Module))
+        return export_graph(model, *(torch.randn(self.shape).double() for _ in functions))
+
+    @torch.no_grad()
+    def certify(self, name, p, search_steps=0):
+        graph, index = self.graph, list(self.functions).index(name)
+        source, example = list(graph.inputs.items())[index]
+        descendants = {source: None}
+        for step in graph.steps:
+            if any(operand in descendants for operand in step.operands):
+                descendants[step] = None
+        subgraph = graph._replace(
+            inputs={source: example},
+            steps=list(descendants)[1:],
+            outputs=[graph.outputs[index]],
+            samples=[(x.view(-1, example.numel())[index], [y[index]]) for x, y in graph.samples],
+        )
+        return certify_graph(subgraph, NormPair.parse(p), search_steps, progress=False)
 
 
 def compute_layer_upper_bound(layer, p):
@@ -53,6 +88,18 @@ def compute_spectral_bound(layer, budget=spectral.EXPLICIT_MATRIX_BUDGET):
 
 def compute_matrix_norm(matrix, p):
     return torch.linalg.matrix_norm(matrix, p).max().item()
+
+
+def compute_mixed_norm(matrices, p, q):
+    """The largest norm from ℓp to ℓq, from the extreme points of a unit ball."""
+    if p == q:
+        return compute_matrix_norm(matrices, p)
+    if p == 2:  # The transpose has the same norm between the dual spaces.
+        return compute_mixed_norm(matrices.mT, 1 if q == math.inf else math.inf, 2)
+    if p == math.inf:
+        signs = itertools.product((-1.0, 1.0), repeat=matrices.shape[-1])
+        matrices = matrices @ matrices.new_tensor(list(signs)).T
+    return torch.linalg.vector_norm(matrices, q, -2).max().item()
 
 
 @torch.no_grad()

@@ -114,10 +114,9 @@ def test_inputs_and_outputs_are_concatenated():
         return {"a": 3 * x + self.table(index), "b": [4 * more["y"], None], "c": torch.ones(2)}
 
     model, x = LambdaModule(forward, table=nn.Embedding(4, 2)), torch.zeros(2)
-    for p, actual in certify_all_norms(
-        model, x, {"y": x}, torch.tensor(1), search_steps=24
-    ).items():
-        assert actual.upper == pytest.approx({1: 7, 2: 5, math.inf: 4}[p])
+    certificates = certify_all_norms(model, x, {"y": x}, torch.tensor(1), search_steps=24)
+    for actual in certificates.values():
+        assert actual.upper == pytest.approx(4)
         assert actual.lower == pytest.approx(4, rel=1e-3)
 
 
@@ -194,7 +193,7 @@ def set_first_element(module, name, value):
 
 
 UNSUPPORTED_MODULES = {
-    "mul.*product of two activations": make_module(lambda x: x * x.sigmoid()),
+    "mul.*product of two activations": make_module(lambda x: x * x.tanh()),
     "matmul.*product of two activations": make_module(lambda x: x @ x),
     "div.*dividing by an activation": make_module(lambda x: 1 * x / x.sum()),
     "div.*not continuous": make_module(lambda x: x.div(2, rounding_mode="floor")),

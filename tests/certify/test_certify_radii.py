@@ -23,6 +23,7 @@ from torch import nn
 from lipkern import Certificate, certify, register_bound
 from lipkern._certify import radii
 from lipkern._certify.api import certify_graph
+from lipkern._certify.norm_pair import NormPair
 from lipkern.nn import GroupSort
 
 DUAL_ORDERS = {1: math.inf, 2: 2, math.inf: 1}
@@ -231,7 +232,7 @@ def simulate_settings(monkeypatch, settings, has_hardware_support=True):
 
 def certify_on_device_type(model, x, device_type):
     graph = export_graph(model, x)._replace(device_type=device_type)
-    return certify_graph(graph, 2, search_steps=0, progress=False)
+    return certify_graph(graph, NormPair(2, 2), search_steps=0, progress=False)
 
 
 def make_convolutional_classifier():

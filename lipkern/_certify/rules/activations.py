@@ -1,4 +1,4 @@
-"""Slopes of activations with options, and gains of log-softmax and normalisation."""
+"""Slopes of activations with options, and the gain of log-softmax."""
 
 import math
 from typing import Any
@@ -9,6 +9,8 @@ from ..graph import NoBoundError, Step
 from ..rounding import compute_ones_norm, round_up
 from ..weights import compute_max_abs
 from .base import SlopeBounds
+
+SILU_SLOPES = (-0.099840, 1.099840)
 
 
 def bound_leaky_relu(args: dict[str, Any]) -> SlopeBounds:
@@ -54,21 +56,3 @@ def bound_threshold(args: dict[str, Any]) -> SlopeBounds:
 def bound_log_softmax(step: Step, p: float) -> float:
     classes = step.shape[step.args["dim"]] if step.shape else 1
     return {1: max(1.0, classes - 1.0), 2: compute_ones_norm(classes, 2), math.inf: 2.0}[p]
-
-
-def bound_normalization(step: Step, p: float) -> float:
-    """Layer, group and instance norm, whose slope is largest on a constant input."""
-    args = step.args
-    if args["eps"] <= 0:
-        raise NoBoundError("it is bounded only if eps is positive")
-    gamma = torch.ones(1) if args["weight"] is None else args["weight"]
-    if args.get("use_input_stats") is False:  # Each channel has a fixed scale.
-        return round_up(
-            compute_max_abs(gamma / (args["running_var"].double() + args["eps"]).sqrt())
-        )
-    if step.name == "layer_norm":
-        size = math.prod(args["normalized_shape"])
-    else:
-        size = step.shape[1:].numel() // args.get("num_groups", step.shape[1])
-    norm_factor = 1.0 if p == 2 else min(math.sqrt(size), 2 + 0.385 * math.sqrt(size))
-    return round_up(compute_max_abs(gamma) * norm_factor / math.sqrt(args["eps"]))

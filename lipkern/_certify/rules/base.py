@@ -19,13 +19,22 @@ VIEW_OPS = (
 
 
 class Gains(NamedTuple):
-    """‖Δ result‖ is at most the sum of gain · ‖Δ operand‖ over `terms`."""
+    """‖Δ result‖ is at most the ℓ`order` norm of gain · ‖Δ source‖ over `terms`.
+
+    A source is an operand, or an earlier step if the result ends a pattern of several operations.
+    """
 
     terms: list[tuple[Step, float]]
-    disjoint: bool = False
-    """Each element of the result follows one operand, so the terms' ℓp norm replaces their sum."""
+    order: float = 1
+    """It is 1 for a sum, and p if each element of the result follows one operand."""
     min_slope: float | None = None
-    """A lower bound on the slope, if the step is an elementwise function of its only operand."""
+    """A lower bound on the slope, if the step is an elementwise function of its only source."""
+    alternative: "Gains | None" = None
+    """Another bound on the same sources. The smaller of the two applies."""
+
+    @property
+    def sources(self) -> list[Step]:
+        return [source for source, _ in self.terms]
 
 
 class Affine(NamedTuple):
@@ -35,8 +44,17 @@ class Affine(NamedTuple):
     layer: Layer
     channels_first: bool
     """The result's axis 1 is the layer's output channels, where a batch norm expects them."""
-    acts_on_last_axis: bool = False
-    """A matrix, dense or diagonal, multiplies each vector along the last axis."""
+    axis: int | None
+    """The negative index of the channels' axis, or None if a vector's product removes that axis."""
+
+    @property
+    def sources(self) -> list[Step]:
+        return [self.source]
+
+    @property
+    def acts_on_last_axis(self) -> bool:
+        """A matrix, dense or diagonal, multiplies each vector along the last axis."""
+        return self.axis == -1
 
 
 type Rule = Callable[[Step, float], Gains | Affine]

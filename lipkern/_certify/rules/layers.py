@@ -8,10 +8,10 @@ from torch import Tensor
 from ..._core.geometry import CONV, DENSE, DIAGONAL, Geometry, Layer
 from ..._layers.convolution import create_conv_geometry
 from ..graph import NoBoundError, Step
-from ..registry import RegisteredCall
+from ..registry import MONOTONE_ACTIVATIONS, RegisteredCall
 from ..weights import compute_max_abs
 from .arithmetic import PRODUCT_ERROR
-from .base import Affine, get_only_operand
+from .base import Affine, Gains, get_only_operand
 
 
 def _get_source(step: Step, name: str | None = None) -> Step:
@@ -22,9 +22,10 @@ def _get_source(step: Step, name: str | None = None) -> Step:
     return source
 
 
-def bound_registered(step: Step, p: float) -> float:
+def bound_registered(step: Step, p: float) -> Gains:
     assert isinstance(step.op, RegisteredCall)
-    return step.op.get_bound(p)
+    min_slope = 0.0 if type(step.op.module) in MONOTONE_ACTIVATIONS else None
+    return Gains([(get_only_operand(step), step.op.get_bound(p))], min_slope=min_slope)
 
 
 def parse_linear(step: Step, p: float) -> Affine:
@@ -32,7 +33,7 @@ def parse_linear(step: Step, p: float) -> Affine:
     source = _get_source(step)
     channels_first = len(step.shape) == weight.dim() == 2
     layer = Layer(torch.atleast_2d(weight), Geometry(DENSE))
-    return Affine(source, layer, channels_first, weight.dim() == 2)
+    return Affine(source, layer, channels_first, -1 if weight.dim() == 2 else None)
 
 
 def parse_matmul(step: Step, p: float) -> Affine:
@@ -49,8 +50,9 @@ def parse_matmul(step: Step, p: float) -> Affine:
     if step.args.get("alpha", 1) != 1:
         weight = weight.double() * step.args["alpha"]
     channels_first = matrix_is_right and len(step.shape) == matrix.dim() == 2
-    acts_on_last_axis = matrix.dim() == 2 and (matrix_is_right or len(source.shape) == 1)
-    return Affine(source, Layer(weight, Geometry(DENSE)), channels_first, acts_on_last_axis)
+    acts_on_last_axis = matrix_is_right or len(source.shape) == 1
+    axis = None if matrix.dim() < 2 else -1 if acts_on_last_axis else -2
+    return Affine(source, Layer(weight, Geometry(DENSE)), channels_first, axis)
 
 
 def parse_convolution(step: Step, p: float) -> Affine:
@@ -76,7 +78,7 @@ def parse_convolution(step: Step, p: float) -> Affine:
             padding_mode=pad.args["mode"],
             input_size=tuple(source.shape[-rank:]),
         )
-    return Affine(source, Layer(weight, geometry), len(step.shape) == weight.dim())
+    return Affine(source, Layer(weight, geometry), len(step.shape) == weight.dim(), -1 - rank)
 
 
 def _is_padding_mode(pad: Step, conv: Step, geometry: Geometry) -> bool:
@@ -99,4 +101,4 @@ def parse_batch_norm(step: Step, p: float) -> Affine:
     if (variance <= 0).any():
         raise NoBoundError("running_var + eps must be positive")
     channel_scales = (1 if gamma is None else gamma) / variance.sqrt()
-    return Affine(source, Layer(channel_scales, Geometry(DIAGONAL)), False, len(step.shape) == 2)
+    return Affine(source, Layer(channel_scales, Geometry(DIAGONAL)), False, 1 - len(step.shape))

@@ -6,14 +6,21 @@ and border case without restating them.
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 import torch
 
 from ..graph import NoBoundError, Step
 from ..linear_maps import TensorFunction, compute_nonnegative_bound, compute_vjp
-from ..rounding import compute_ones_norm
+from ..rounding import compute_ones_norm, round_up
 from .base import get_only_operand
+from .selections import count_reduced_elements
+
+AVERAGE_OPS = (
+    *("sum", "mean"),
+    *(f"{kind}_pool{rank}d" for kind in ("avg", "adaptive_avg") for rank in (1, 2, 3)),
+)
 
 
 def _make_function(step: Step) -> TensorFunction:
@@ -85,35 +92,51 @@ def _make_absolute_bicubic(run: TensorFunction, shape: Sequence[int]) -> TensorF
     return lambda x: run(x * masks).abs().sum(0)
 
 
-def _compute_window_gain(
-    step: Step, p: float, get_window: Callable[[int, int, int, int], range]
-) -> float:
-    """From the maximum overlap of `get_window(axis, index, inputs, outputs)` at one pixel."""
-    rank = int(step.name.split("pool")[1][0])
-    sizes = zip(get_only_operand(step).shape[-rank:], step.shape[-rank:], strict=True)
-    overlap_count = 1
-    for axis, (inputs, outputs) in enumerate(sizes):
-        windows = (get_window(axis, index, inputs, outputs) for index in range(outputs))
-        pixels = [pixel for pixels in windows for pixel in pixels if 0 <= pixel < inputs]
-        overlap_count *= int(torch.tensor(pixels, dtype=torch.long).bincount(minlength=1).max())
-    return compute_ones_norm(overlap_count, p)
+def _list_windows(step: Step) -> list[list[list[int]]]:
+    """For each axis of a pooling operation, the pixels in each of its windows."""
 
-
-def bound_max_pool(step: Step, p: float) -> float:
     def get_option(name: str, axis: int) -> int:
-        values = step.args[name] or step.args["kernel_size"]  # an empty stride means the kernel's
+        values = step.args.get(name, [1]) or step.args["kernel_size"]  # The stride may be empty.
         return values[axis % len(values)]
 
     def get_window(axis: int, index: int, inputs: int, outputs: int) -> range:
+        if "adaptive" in step.name:
+            return range(index * inputs // outputs, -(-(index + 1) * inputs // outputs))
         start = index * get_option("stride", axis) - get_option("padding", axis)
         dilation = get_option("dilation", axis)
         return range(start, start + dilation * get_option("kernel_size", axis), dilation)
 
-    return _compute_window_gain(step, p, get_window)
+    rank = int(step.name.split("pool")[1][0])
+    sizes = zip(get_only_operand(step).shape[-rank:], step.shape[-rank:], strict=True)
+    return [
+        [
+            [pixel for pixel in get_window(axis, index, inputs, outputs) if 0 <= pixel < inputs]
+            for index in range(outputs)
+        ]
+        for axis, (inputs, outputs) in enumerate(sizes)
+    ]
 
 
-def bound_adaptive_max_pool(step: Step, p: float) -> float:
-    def get_window(axis: int, index: int, inputs: int, outputs: int) -> range:
-        return range(index * inputs // outputs, -(-(index + 1) * inputs // outputs))
+def bound_max_pool(step: Step, p: float) -> float:
+    """From the largest number of windows that share a pixel."""
+    counts = (Counter(itertools.chain(*windows)).values() for windows in _list_windows(step))
+    return compute_ones_norm(math.prod(max(x, default=0) for x in counts), p)
 
-    return _compute_window_gain(step, p, get_window)
+
+def bound_power_mean(step: Step, p: float, order: float) -> float:
+    """The gain of x -> A(|x|^order)^(1 / order), where `step`, one of `AVERAGE_OPS`, applies A."""
+    shape = get_only_operand(step).shape
+    row_sums, adjoint = compute_vjp(_make_function(step), torch.ones(shape, dtype=torch.float64))
+    if (row_sums < 0).any():
+        raise NoBoundError("it is the root of an average with a negative divisor_override")
+    if p >= order:  # The Riesz-Thorin theorem bounds the norm of A in ℓ(p / order).
+        column_sum = adjoint(torch.ones_like(row_sums)).max().item()
+        return round_up(column_sum ** (1 / p) * row_sums.max().item() ** (1 / order - 1 / p))
+    sizes = torch.tensor(count_reduced_elements(step))
+    if "pool" in step.name:
+        sizes = torch.tensor(1)
+        for windows in _list_windows(step):
+            sizes = sizes[..., None] * torch.tensor([len(window) for window in windows])
+    # A row's nonzero entries are equal, so this sums each column's entries to the power p / order.
+    factors = ((row_sums / sizes) ** (p / order - 1)).nan_to_num(0, 0)
+    return round_up(adjoint(factors).max().item() ** (1 / p))
