@@ -26,6 +26,9 @@ from .sorted_pairs import find_sorted_pairs
 _JOIN_OPS = (*CONCATENATION_OPS, *SCATTER_OPS)
 # A rescaled weight is raised to this value, which exceeds any that underflows.
 _MIN_RELATIVE_WEIGHT = 2.0**-100
+# A longer search stores its result, so that an unrolled loop takes linear time. A shorter one is
+# repeated, which is tighter if the concatenation shares a step with another operand.
+_MAX_REPEATED_EXPANSIONS = 64
 
 
 class _Weights(NamedTuple):
@@ -66,6 +69,7 @@ class PartitionTracker:
     ) -> None:
         self._rules, self._links, self._bounds, self._p = rules, links, bounds, p
         self._indices = {step: index for index, step in enumerate(rules)}
+        self._stored_frontiers: dict[Step, dict[Step, _Weights]] = {}
         # The search from a concatenation also covers the concatenations that only it reads.
         self._starts = {
             source
@@ -90,11 +94,15 @@ class PartitionTracker:
             return bound
         frontier: dict[Step, _Weights] = {}
         self._merge(frontier, ((step, _Weights(Decimal(1))) for step in steps))
+        expansion_count = 0
         while frontier and (len(frontier) > 1 or _is_join_in(frontier, steps)):
             step = max(frontier, key=self._get_priority)
             if step not in self._rules:  # Only inputs remain, and they count as one vector.
                 break
             self._merge(frontier, self._expand(step, frontier))
+            expansion_count += 1
+        if len(steps) == 1 and expansion_count > _MAX_REPEATED_EXPANSIONS:
+            self._stored_frontiers[steps[0]] = frontier
         products = (
             rounding.multiply(self._bounds[step], self._compute_root(weights.compute_max()))
             for step, weights in frontier.items()
@@ -127,6 +135,11 @@ class PartitionTracker:
             assert isinstance(first, Gains)
             return self._distribute(Link.from_gains(first), _Weights(largest))
         is_uniform = weights.elements is None
+        if is_uniform and step in self._stored_frontiers:
+            return (
+                (source, stored._replace(scale=rounding.multiply(stored.scale, weights.scale)))
+                for source, stored in self._stored_frontiers[step].items()
+            )
         keeps_uniform = is_uniform and step.name in (*PERMUTATION_OPS, *CONCATENATION_OPS)
         if step.name in (*SELECTION_OPS, *_JOIN_OPS) and not keeps_uniform:
             return _scatter_weights(step, weights)

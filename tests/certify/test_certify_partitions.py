@@ -17,6 +17,7 @@ from certify_oracles import (
 from torch import nn
 
 from lipkern import certify
+from lipkern._certify import partitions
 
 SHAPE = (2, 8)
 PERMUTATION = torch.eye(4, dtype=torch.float64).roll(1, 0)
@@ -58,6 +59,13 @@ def add_coupling(x):
     return torch.cat([a, b + a.abs()], 1)
 
 
+def append_columns(x):
+    y = x[:, :1]
+    for index in range(1, 4):
+        y = 2 * torch.cat([y, x[:, index : index + 1]], 1)
+    return y
+
+
 NONEXPANSIVE = {
     "chunk": lambda x: transform_halves(x, apply_dense),
     "split": lambda x: torch.cat([part.abs() for part in x.split([1, 3, 4], 1)], 1),
@@ -87,7 +95,10 @@ EXPANSIVE = {
     "overlapping assignment": (assign_overlapping, (2, 2**0.5, 1)),
 }
 CASES = {name: (f, (1, 1, 1)) for name, f in NONEXPANSIVE.items()} | EXPANSIVE
-SUITE = FunctionSuite({name: f for name, (f, _) in CASES.items()} | {"add": add_coupling}, SHAPE)
+SUITE = FunctionSuite(
+    {name: f for name, (f, _) in CASES.items()} | {"add": add_coupling, "loop": append_columns},
+    SHAPE,
+)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -120,3 +131,12 @@ def test_part_keeps_the_bound_of_its_dense_chain():
     expected = certify(chain, torch.zeros(2, 4), 2, search_steps=0)
     assert expected.upper < 0.9 * math.prod(layer.upper for layer in expected.layers.values())
     assert certify(model, torch.zeros(SHAPE), 2).upper == pytest.approx(expected.upper)
+
+
+@pytest.mark.parametrize("max_repeated_expansions", [0, 64])
+def test_unrolled_loop_reads_each_part_once(monkeypatch, max_repeated_expansions):
+    monkeypatch.setattr(partitions, "_MAX_REPEATED_EXPANSIONS", max_repeated_expansions)
+    jacobians = sample_jacobians(append_columns, SHAPE, 1)
+    for p in NORM_ORDERS:
+        slope, upper = compute_matrix_norm(jacobians, p), SUITE.certify("loop", p).upper
+        assert slope <= upper == pytest.approx(slope)

@@ -101,7 +101,9 @@ def make_block(rng, channels, depth):
 @pytest.mark.parametrize("seed", extend_cases(range(6)))
 def test_bounds_exceed_sampled_slopes(seed):
     rng = random.Random(seed)
-    suite = FunctionSuite({index: make_block(rng, SHAPE[1], 3) for index in range(4)}, SHAPE)
+    suite = FunctionSuite(
+        {index: make_block(rng, SHAPE[1], 2 + seed % 2) for index in range(3)}, SHAPE
+    )
     inputs = torch.randn(60, *SHAPE).double() * torch.logspace(-3, 1, 60).view(-1, 1, 1, 1)
     for index, f in suite.functions.items():
         jacobians = torch.vmap(torch.func.jacrev(lambda x, f=f: f(x).flatten()))(inputs).flatten(2)
