@@ -7,8 +7,14 @@ import pytest
 import torch
 from compilation import is_eager
 from l2_support import clip_by_svd
-from oracles import compute_true_norm
-from projection_baselines import UNIT_NORM, list_projection_implementations, make_torch_projection
+from oracles import compute_true_norm, project_matrix
+from projection_baselines import (
+    UNIT_NORM,
+    list_normalization_implementations,
+    list_projection_implementations,
+    make_torch_normalization,
+    make_torch_projection,
+)
 from step_baselines import STEP_IMPLEMENTATIONS, make_torch_step
 from torch import nn
 
@@ -200,3 +206,12 @@ def test_steps_have_lipkerns_update_and_noise(trace_only, name, implementation):
     # With 6,000 elements, the standard error of either statistic is 1.3% of the deviation.
     assert float(noise.std()) == pytest.approx(expected_deviation, rel=0.06)
     assert abs(noise.mean()) < 0.06 * expected_deviation
+
+
+@pytest.mark.parametrize("p", [UNIT_NORM, (1, 2), "fro"], ids=str)
+def test_each_normalization_reaches_the_unit_sphere(trace_only, p):
+    for name in list_normalization_implementations(p):
+        matrices = [torch.randn(3, 5), torch.randn(3, 5).T / 10]
+        expected = [project_matrix(matrix, 1.0, p, equality=True).float() for matrix in matrices]
+        make_torch_normalization(matrices, p, name)()
+        torch.testing.assert_close(matrices, expected)
