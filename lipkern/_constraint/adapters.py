@@ -50,10 +50,15 @@ def create_state_batches(
     states: Sequence[LayerState], constraint_set: ConstraintSet, keys: Sequence[Hashable] = ()
 ) -> list[Batch]:
     """As `create_batches`, for a constraint set that has the layers of `list_layers(states)`."""
-    # Lines of shards need no gathering, so those of views have their own batch.
-    p = constraint_set.p
+    # Lines of shards need no gathering, so those of views have their own batch. An equality can
+    # raise a norm, so one batch must then have all layers of a tied parameter.
+    p, gathered = constraint_set.p, {x.get_parameter() for x in states if x.needs_gathering()}
+    joins_views = [
+        x.get_parameter() in gathered if constraint_set.equality else x.needs_gathering()
+        for x in states
+    ]
     keys = [
-        (x.needs_gathering() and not is_spectral(x.spec.geometry, p), keys and keys[i])
+        (joins_views[i] and not is_spectral(x.spec.geometry, p), keys and keys[i])
         for i, x in enumerate(states)
     ]
     batches = []

@@ -141,7 +141,7 @@ def require_same_lines(constraint_set: ConstraintSet, owners: list[int]) -> None
     weights, geometries = constraint_set.weights, constraint_set.geometries
     for i, owner in enumerate(owners):
         views = [(weights[j].shape, weights[j].stride(), geometries[j]) for j in (i, owner)]
-        if views[0] != views[1]:
+        if views[0] != views[1] and weights[i].numel():  # Empty weights share an address.
             problem = (
                 "is tied to a layer with other lines, and equality=True cannot hold for the lines "
                 "of both. Constrain only one of them, or use method='rescale'"

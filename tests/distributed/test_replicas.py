@@ -64,12 +64,15 @@ def assert_independent(noises):
 
 
 @parametrize_world(TWO, THREE, SHARED_GPU)
-@every_p
-def test_ddp_replicas_stay_bit_identical_with_capped_batch_norm(world, p):
+@pytest.mark.parametrize(
+    ("p", "equality"), [(1, False), (2, False), (INF, False), ((1, 2), True)], ids=str
+)
+def test_ddp_replicas_stay_bit_identical_with_capped_batch_norm(world, p, equality):
     net = make_small_model(world.device)
     model = DistributedDataParallel(net)
     optimizer = LangevinAdam(layer_langevin(model, 0.5), lr=1e-3, sigma=1e-3)
-    constraint = lipkern.Constraint(model, 0.25, p, example_input=make_input_batch(world.device))
+    example = make_input_batch(world.device)
+    constraint = lipkern.Constraint(model, 0.25, p, equality=equality, example_input=example)
     constraint.attach(optimizer)
     run_training(model, optimizer, world)
 

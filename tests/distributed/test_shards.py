@@ -197,6 +197,18 @@ def test_blocks_transposes_and_gains_on_shards_follow_one_process(world, p, equa
 
 
 @parametrize_world(TWO)
+def test_the_sphere_of_a_sharded_tied_embedding_keeps_both_caps(world):
+    model = randomize_parameters(nn.Sequential(nn.Embedding(9, 2), nn.Linear(2, 9)))
+    model[1].weight = model[0].weight
+    fully_shard(model, mesh=world.mesh)
+    caps = {"0": 1.0, "1": 1.0}
+    (constraint := lipkern.Constraint(model, caps, INF, method="rescale", equality=True)).project()
+    assert max(constraint.norms().values()) == pytest.approx(1)
+    with pytest.raises(ValueError, match="tied to a layer with other lines"):
+        lipkern.Constraint(model, caps, INF, equality=True).project()
+
+
+@parametrize_world(TWO)
 def test_relative_caps_from_before_sharding_with_a_load_and_two_optimizers(world):
     convolution = nn.Conv1d(2, 3, 3, padding=1, padding_mode="reflect")
     model = randomize_parameters(nn.Sequential(convolution, nn.GRUCell(3, 2), nn.Linear(3, 5)))

@@ -220,6 +220,12 @@ def test_a_tied_weight_is_set_to_its_smallest_cap(device, method):
     assert [compute_true_norm(x, INF) for x in (weight, other)] == pytest.approx([20, 1])
 
 
+def test_empty_weights_are_not_tied():
+    weights = [torch.empty(0, 3), torch.empty(2, 0), LAYOUTS["sliced"](randn(3, 3))]
+    project_(weights, 9.0, INF, equality=True)
+    assert compute_true_norm(weights[2], INF) == pytest.approx(9)
+
+
 def test_spheres_of_both_the_rows_and_the_columns_of_one_weight_are_refused(device):
     model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4)).to(device)
     model[1].weight = model[0].weight
