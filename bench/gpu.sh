@@ -32,6 +32,7 @@ benchmarks=(
     bench/test_l2.py::test_{training[wrn16_10],clipping[gpt2],l2[gpt2-0.02-31]}
     bench/test_step.py::test_sphere[gpt2-2toinf]
     bench/test_samplers.py::test_sampler[gpt2-SGLD]
+    bench/test_orthogonal.py::test_orthogonal[{dense1024,cnn}]
     bench/test_modules.py::test_{spectral_norm[resnet50],group_sort}
     bench/test_step.py::test_{step[{resnet50,mlp30}-linf-nearest],noise[{resnet50,mlp30}]}
     bench/test_step.py::test_step[{gpt2,resnet50,mlp30}-l1-nearest]

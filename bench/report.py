@@ -24,6 +24,7 @@ from results import (
     ROOT,
     UNTRANSPOSED,
     Row,
+    is_baseline,
     load_data_sets,
     sort_rows,
 )
@@ -101,6 +102,16 @@ def format_added_time(row: Row) -> Cells:
     return cells
 
 
+def format_libraries(row: Row) -> Cells:
+    """Gives the time that each library adds, and the share of it that lipkern adds."""
+    added = {name: x.median - row.timings[PLAIN].median for name, x in row.timings.items()}
+    cells = {"Plain step, µs": format_timing(row, PLAIN), "lipkern adds": f"{added[LIPKERN]:,.0f}"}
+    return cells | {
+        f"{name} adds (ratio)": f"{added[name]:,.0f} ({added[LIPKERN] / added[name]:.2f})"
+        for name in sorted(filter(is_baseline, added))
+    }
+
+
 def format_shares(row: Row) -> Cells:
     milliseconds = {name: timing.median / 1e3 for name, timing in row.timings.items()}
     step, first = milliseconds.pop(PLAIN), milliseconds.pop(FIRST_PROJECTION)
@@ -124,6 +135,7 @@ def format_start(row: Row) -> Cells:
 CELL_FORMATTERS = {
     "start": format_start,
     "spectral_norm": format_added_time,
+    "orthogonal": format_libraries,
     "training": format_shares,
     "capped_sampler": format_variants,
     "metrics": format_variants,

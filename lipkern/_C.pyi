@@ -104,6 +104,32 @@ class OperatorPlan:
         skip: Tensor | None,
     ) -> OperatorCall: ...
 
+class OrthogonalTask:
+    RESTORE: ClassVar[OrthogonalTask]
+    BOUND: ClassVar[OrthogonalTask]
+
+class OrthogonalPlan:
+    def __init__(self, limits: Any) -> None: ...
+    def add_layer(
+        self,
+        index: int,
+        group_count: int,
+        lags: list[int],
+        phases: list[int],
+        tables: list[list[float]],
+    ) -> None: ...
+    def run(
+        self,
+        task: OrthogonalTask,
+        weights: list[Tensor],
+        indices: list[int],
+        caps: Tensor,
+        results: Tensor,
+    ) -> list[int]: ...
+    def correct(
+        self, weights: list[Tensor], indices: list[int], gradients: list[Tensor]
+    ) -> list[int]: ...
+
 class ModelSnapshot:
     def __init__(
         self, kinds: Mapping[type, Any], model: nn.Module, is_exhaustive: bool

@@ -8,6 +8,7 @@ PYBIND11_MODULE(_C, module) {
   bind_group_sort(module);
   bind_line_plan(module);
   bind_operator_plan(module);
+  bind_orthogonal_plan(module);
   bind_plan_cache(module);
   bind_snapshot(module);
   bind_spectral_norm(module);

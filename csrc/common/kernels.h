@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "group_sort.h"
+#include "orthogonal.h"
 #include "reflection.h"
 #include "spectral_norm.h"
 #include "step.h"
@@ -83,6 +84,9 @@ struct Kernels {
   // The backward pass if `grad` is set, otherwise the forward pass.
   void (*normalize_weight)(const Context&, const Normalization&);
   void (*permute_groups)(const Context&, const GroupPermutation&);
+  // CPU only; a GPU uses torch's products. The dtype is float32 or float64.
+  void (*orthogonalize)(const Context&, Dtype, std::vector<OrthogonalLayer>&, OrthogonalTask,
+                        const OrthogonalLimits&);
 };
 
 // The CPU's sources are compiled once for each of these namespaces.

@@ -2,7 +2,7 @@
 
 namespace lipkern::LK_ISA {
 
-const Kernels kernels = {langevin_step, project,          reflect,
-                         lanczos,       normalize_weight, permute_groups};
+const Kernels kernels = {langevin_step,    project,        reflect,      lanczos,
+                         normalize_weight, permute_groups, orthogonalize};
 
 }  // namespace lipkern::LK_ISA

@@ -11,6 +11,8 @@ void reflect(const Context&, const std::vector<ReflectedLayer>&, const double* c
 void lanczos(const Context&, Dtype, const std::vector<Operator>&, const LanczosConfig&);
 void normalize_weight(const Context&, const Normalization&);
 void permute_groups(const Context&, const GroupPermutation&);
+void orthogonalize(const Context&, Dtype, std::vector<OrthogonalLayer>&, OrthogonalTask,
+                   const OrthogonalLimits&);
 
 // Applies the optimiser's update to elements [first, last) of a layer's weight.
 using UpdateRange = std::function<void(size_t layer, int64_t first, int64_t last)>;

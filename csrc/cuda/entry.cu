@@ -7,8 +7,8 @@ __global__ void probe(int) {}
 
 }  // namespace
 
-const Kernels kernels = {langevin_step, project,          reflect,
-                         nullptr,       normalize_weight, permute_groups};
+const Kernels kernels = {langevin_step,    project,        reflect, nullptr,
+                         normalize_weight, permute_groups, nullptr};
 
 const char* get_device_error(int device) {
   try {

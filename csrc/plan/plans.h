@@ -9,6 +9,7 @@ namespace lipkern::python {
 void bind_group_sort(py::module_& module);
 void bind_line_plan(py::module_& module);
 void bind_operator_plan(py::module_& module);
+void bind_orthogonal_plan(py::module_& module);
 void bind_plan_cache(py::module_& module);
 void bind_snapshot(py::module_& module);
 void bind_spectral_norm(py::module_& module);

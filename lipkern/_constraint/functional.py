@@ -145,7 +145,7 @@ def _plan_and_project(layers: Any, max_norm: Any, options: Any, is_cacheable: bo
     norms = norms[0] if _is_single(layers) else norms
     # During a capture, the stored norms would keep the graph's memory pool alive.
     if is_cacheable and not is_capturing(norms.device) and set(factors) == {1}:
-        is_direct = all(type(x) in (LineProjection, SpectralProjection) for _, x in batches)
+        is_direct = all(isinstance(x, (LineProjection, SpectralProjection)) for _, x in batches)
         if is_direct and all(map(has_plain_map, sources)):
             _PLAN_CACHE.store(layers, options, _FunctionalPlan(batches, norms))
     return norms

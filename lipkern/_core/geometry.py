@@ -52,6 +52,10 @@ class Axis(NamedTuple):
     def count_outputs(self, inputs: int) -> int:
         return (inputs + self.before + self.after - self.extent) // self.stride + 1
 
+    def count_transposed_outputs(self, inputs: int) -> int:
+        """Of a transposed convolution without output padding."""
+        return (inputs - 1) * self.stride + self.extent - self.before - self.after
+
 
 class Geometry(NamedTuple):
     """Everything about a layer except its tensors. Tuples have one entry per spatial axis."""
@@ -86,7 +90,7 @@ class Geometry(NamedTuple):
         if self.kind == CONV_TRANSPOSE:
             narrow = self.input_size
             wide = tuple(
-                (n - 1) * axis.stride + axis.extent - axis.before - axis.after + extra
+                axis.count_transposed_outputs(n) + extra
                 for n, axis, extra in zip(narrow, axes, self.output_padding, strict=True)
             )
             fits = min(wide) >= 1

@@ -49,8 +49,10 @@ def compute_spread_factor(geometry: Geometry, shape: Sequence[int]) -> float:
     """
     if geometry.input_size is not None or not is_shift_invariant(geometry, shape):
         return compute_size_factor(geometry, shape)
-    axes = [(_count_lags(x.axis), x.outputs) for x in get_window(geometry, shape)]
-    return 1 / math.prod([_compute_share(lags, outputs - lags) for lags, outputs in axes])
+    pairs = zip(
+        map(_count_lags, geometry.get_axes(shape)), get_window(geometry, shape), strict=True
+    )
+    return 1 / math.prod([_compute_share(lags, x.outputs - lags) for lags, x in pairs])
 
 
 def is_shift_invariant(geometry: Geometry, shape: Sequence[int]) -> bool:

@@ -27,7 +27,7 @@ from .assignment import Chunk, Partition, create_partitions
 from .exchange import gather_to_owners, scatter_from_owners
 from .ranks import share_tensors_
 from .reports import Report, deliver_reports, gather_reports
-from .shards import ShardAxis, list_shards
+from .shards import ShardAxis, get_local, list_shards
 
 # The columns of a table of results, which has a row for each layer.
 _NORM, _COUNT_INCREMENTS, _COLUMN_COUNT = 0, slice(1, 3), 3
@@ -128,6 +128,13 @@ class GatheredProjection(Projection):
         layer_routes = {i: routes[first] for i, first in first_uses.items()}
         return scatter_from_owners(gradients, layer_routes, axes, like)
 
+    def _create_strategy(self, wholes: dict[int, Tensor]) -> Projection:
+        """`wholes` has the whole parameter of each of its layers, by index."""
+        subset = self.constraint_set.select(list(wholes))
+        for j, (i, whole) in enumerate(wholes.items()):
+            subset.weights[j], _, subset.variances[j] = self._get_layer(i, whole)
+        return self._strategy_type(subset)
+
     def _run_strategy(
         self, call: _Call, wholes: dict[int, Tensor], table: Tensor, report: Report
     ) -> dict[int, Tensor]:
@@ -138,9 +145,6 @@ class GatheredProjection(Projection):
         """
         indices = list(wholes)
         rows = upload_indices(indices, table.device)
-        subset = self.constraint_set.select(indices)
-        for j, (i, whole) in enumerate(wholes.items()):
-            subset.weights[j], _, subset.variances[j] = self._get_layer(i, whole)
         counts = initial_counts = None
         if call.counts is not None:
             initial_counts = call.counts[rows]
@@ -149,7 +153,7 @@ class GatheredProjection(Projection):
         cold = {"warm": False} if call.converges else {}
         initial_states = {i: call.states[i] | cold for i in indices if call.states}
         states = [dict(state) for state in initial_states.values()]
-        batch = Batch(indices, self._strategy_type(subset))
+        batch = Batch(indices, self._create_strategy(wholes))
         ((norms, gradients),) = run_batches([batch], lambda x: call.run(x, counts, states))
         table[:, _NORM].index_copy_(0, rows, norms.to(table.dtype))
         if counts is not None and initial_counts is not None:
@@ -210,6 +214,30 @@ class GatheredProjection(Projection):
             converges=self._is_spectral and not all(state["warm"] for state in states),
         )
         return self._run(call)[0]
+
+    @override
+    def correct_gradients_(self, gradients: list[Tensor | None]) -> None:
+        """Every rank must have gradients for the same layers, as FSDP ensures."""
+        if self._strategy_type.correct_gradients_ is Projection.correct_gradients_:
+            return
+        parts = [shard.local for shard in list_shards(self.constraint_set.weights)]
+        for axes, chunks in self._partitions:
+            if axes:
+                refuse_capture(parts[0].device, "gather shards in l2", "run such a step eagerly")
+            for all_routes, first_uses in chunks:
+                local = {i: get_local(x) for i in all_routes if (x := gradients[i]) is not None}
+                if not (routes := {i: all_routes[i] for i in local}):
+                    continue
+                like = parts[min(routes)]
+                weights = gather_to_owners({i: parts[i] for i in routes}, routes, axes, like)
+                wholes = gather_to_owners(local, routes, axes, local[min(routes)])
+                if owned := {i: first for i, first in first_uses.items() if first in weights}:
+                    strategy = self._create_strategy({i: weights[x] for i, x in owned.items()})
+                    strategy.correct_gradients_(
+                        [self._get_layer(i, wholes[x]).weight for i, x in owned.items()]
+                    )
+                corrected = scatter_from_owners(wholes, routes, axes, local[min(routes)])
+                copy_tensors_([local[i] for i in corrected], list(corrected.values()))
 
 
 def _share_results_(

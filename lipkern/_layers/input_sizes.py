@@ -79,10 +79,13 @@ class _Recorder(TorchFunctionMode):
             self._running.pop()
         rank = len(module.kernel_size)
         x = args[0] if args else next(iter(kwargs.values()))
-        weight, geometry, _ = resolve_layer(module, x.shape[-rank:])
+        weight, geometry, _ = resolve_layer(module)
+        geometry = geometry._replace(input_size=tuple(x.shape[-rank:]))
         if geometry.kind == CONV_TRANSPOSE:  # The call's output_size overrides output_padding.
-            least = geometry._replace(output_padding=(0,) * rank).get_sizes(weight.shape)[0]
-            extra = tuple(n - m for n, m in zip(output.shape[-rank:], least, strict=True))
+            sizes = zip(
+                geometry.get_axes(weight.shape), x.shape[-rank:], output.shape[-rank:], strict=True
+            )
+            extra = tuple(actual - axis.count_transposed_outputs(n) for axis, n, actual in sizes)
             geometry = geometry._replace(output_padding=extra)
         self._record((module, "weight"), geometry)
         return output

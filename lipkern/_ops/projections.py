@@ -17,6 +17,7 @@ from .._core.layout import allocate_norms, require_writable
 from .._projections.base import ConstraintSet, Projection, TrackingState
 from .._projections.convergence import converge_norms
 from .._projections.lines import LineProjection
+from .._projections.orthogonal import OrthogonalProjection
 from .._projections.spectral import SpectralProjection
 from .._utils.compat import has_memory, increment_versions, is_tracing, is_transform_active
 from .autograd import attach_gradients, chain_gradients, detach_all, refuse_second_derivative
@@ -92,6 +93,12 @@ def _clip_spectral_(weights: list[Tensor], *arguments: Any) -> Tensor:
     return SpectralProjection(constraint_set).project_(counts, skip)
 
 
+def _orthogonalize_(weights: list[Tensor], *arguments: Any) -> Tensor:
+    geometry, eps, caps, counts, skip = arguments
+    constraint_set = _decode(weights, [], geometry, eps, method="nearest", caps=caps, equality=True)
+    return OrthogonalProjection(constraint_set).project_(counts, skip)
+
+
 def _fake_norms(weights: list[Tensor], *_: Any) -> Tensor:
     return allocate_norms(weights)
 
@@ -146,6 +153,12 @@ define_op(
 _clip_ = define_op(
     f"clip_spectral_(Tensor(a!)[] weights, {_GEOMETRY}, {_CAPS}) -> Tensor",
     _clip_spectral_,
+    _fake_norms,
+    synchronizes=True,
+)
+_orthogonalize_op = define_op(
+    f"orthogonalize_(Tensor(a!)[] weights, {_GEOMETRY}, {_CAPS}) -> Tensor",
+    _orthogonalize_,
     _fake_norms,
     synchronizes=True,
 )
@@ -252,7 +265,8 @@ class DispatchedProjection(Projection):
         if not self._is_spectral:
             return _abs_project_(*self._encode_layers(), method, caps, counts, skip, equality)
         if method == "nearest":
-            return _clip_(*self._encode_layers(), caps, counts, skip)
+            op = _orthogonalize_op if equality else _clip_
+            return op(*self._encode_layers(), caps, counts, skip)
         return super().project_(counts, skip)
 
     @override
@@ -267,6 +281,11 @@ class DispatchedProjection(Projection):
         if self._is_spectral and _has_memory(self.constraint_set):
             return self._strategy.track_(counts, skip, states, options)
         return self.project_(counts, skip)
+
+    @override
+    def correct_gradients_(self, gradients: list[Tensor | None]) -> None:
+        if _has_memory(self.constraint_set):
+            self._strategy.correct_gradients_(gradients)
 
 
 def _is_piecewise_linear(strategy: Projection) -> bool:

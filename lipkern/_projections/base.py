@@ -57,6 +57,13 @@ class ConstraintSet(NamedTuple):
         """Whether each weight is scaled as a whole, which in "fro" is its nearest point too."""
         return self.method == "rescale" or self.p == FROBENIUS
 
+    def get_search_caps(self) -> list[float]:
+        """An l2 search only shows that a norm is within its cap, unless it exceeds the cap.
+
+        An equality needs the norm itself, so it searches under caps that every norm exceeds.
+        """
+        return [1e-36] * len(self.caps) if self.equality else self.caps
+
     def get_layer(self, index: int) -> Layer:
         return Layer(self.weights[index], self.geometries[index], self.variances[index])
 
@@ -125,7 +132,7 @@ class Projection:
         """As `project_`, for a constraint's step, which may start from the last step's `states`."""
         return self.project_(counts, skip)
 
-    def correct_gradients_(self, gradients: Sequence[Tensor | None]) -> None:
+    def correct_gradients_(self, gradients: list[Tensor | None]) -> None:
         """Removes the part of each layer's gradient that the projection would undo."""
 
     def get_line_arguments(self, norms: Tensor, counts: Tensor | None) -> LineArguments | None:

@@ -40,10 +40,10 @@ def project_first_(projection: Projection, counts: Tensor, skip: Tensor | None) 
 
 
 def _project_to_tolerance_(constraint_set: ConstraintSet, skip: Tensor | None) -> Tensor:
-    weights, *_, method, caps = constraint_set
+    weights, *_, equality, method, caps = constraint_set
     norms, vectors = estimate_norms(constraint_set, seed=-1)
     if method == "rescale":
-        scale_(weights, norms, caps, None, skip)
+        scale_(weights, norms, caps, None, skip, equality)
     elif skip is None or not skip.item():
         increment_versions(weights)
         clip_layers_(constraint_set, list_ratios(norms, caps), vectors, _CLIP_COUNT)
@@ -57,7 +57,8 @@ def _project_to_tolerance_(constraint_set: ConstraintSet, skip: Tensor | None) -
 
 def estimate_norms(constraint_set: ConstraintSet, seed: int) -> tuple[Tensor, list[Tensor]]:
     """A step's search, from a random start. A negative `seed` differs from that of any step."""
-    weights, _, geometries, *_, caps = constraint_set
+    weights, _, geometries, *_ = constraint_set
+    caps = constraint_set.get_search_caps()
     plan = spectral.get_plan(weights, geometries)
     vectors = plan.allocate_vectors(weights[0])
     step_count = weights[0].new_full((), seed, dtype=torch.int64)

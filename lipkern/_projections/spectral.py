@@ -1,7 +1,7 @@
 """The l2 norm of dense layers and convolutions, which a constraint tracks between steps.
 
 "nearest" lowers the singular values that exceed the cap, and scales away what then remains.
-"rescale" is `W ← W / max(1, ‖W‖₂ / cap)`.
+"rescale" is `W ← W / max(1, ‖W‖₂ / cap)`, or under an equality `W ← W · cap / ‖W‖₂`.
 """
 
 import functools
@@ -93,7 +93,9 @@ class SpectralProjection(Projection):
         vectors = [state["vector"] for state in states]
         blocks = [state["block"] for state in states] if method == "nearest" else []
         clip_count = get_clip_count(counts.device) if blocks else 0
-        config = create_tracking_config(options, clip_count, caps, counts[0, 1], skip)
+        config = create_tracking_config(
+            options, clip_count, self.constraint_set.get_search_caps(), counts[0, 1], skip
+        )
         norms = self._plan.advance(weights, vectors, blocks, config).norms
         if blocks:
             increment_versions(weights)

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from .._backends.gram.products import require_full_precision
+from .._backends.orthogonal.form import get_kernel_form, read_kernels, write_kernels_
 from .._backends.orthogonal.nearest import find_orthogonal_kernels
-from .._backends.orthogonal.response import get_kernel_form, read_kernels, write_kernels_
 from .._constraint.caps import Caps, check_cap
 from .._constraint.layers import is_trainable
 from .._constraint.selection import select_layers

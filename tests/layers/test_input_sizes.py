@@ -189,3 +189,10 @@ def test_a_hook_on_a_wrapper_sets_the_input_size(wrap):
     wrapper.register_forward_pre_hook(lambda _, arguments: arguments[0].repeat(1, 1, 4))
     constraint = Constraint(wrapper, 1.0, 2, example_input=torch.zeros(1, 1, 5))
     assert list(constraint.state_dict()["layers"]) == ["0@20"]
+
+
+def test_a_transposed_convolution_whose_only_output_is_its_output_padding():
+    layer = nn.ConvTranspose1d(1, 1, 2, stride=3, padding=1, output_padding=1)
+    layer.weight.data = torch.tensor([[[5.0, 2.0]]])
+    constraint = Constraint(layer, 1.0, 2, example_input=torch.ones(1, 1, 1))
+    assert constraint.norms() == {"": pytest.approx(2)}

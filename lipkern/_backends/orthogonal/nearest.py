@@ -5,58 +5,53 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .polar import compute_factors, compute_gram, multiply_in_layout, orthogonalize
-from .response import KernelForm, compute_response, crop_response
-from .step import normalize_kernels
+from .form import KernelForm, orient_matrices
+from .polar import center_grams_, compute_factors, multiply_in_layout
+from .step import bound_deviations, iterate_convolutions, normalize_kernels
 
-_MAX_ITERATION_COUNT = 100
+_MAX_ITERATION_COUNT = 200
 """Of a convolution. Its error falls only as a power of this count."""
 
-_TRIAL_ITERATION_COUNT = 10
+_TRIAL_ITERATION_COUNT = 15
 
-_MAX_TRIAL_DEVIATION = 0.2
-"""Of a squared singular value from 1. A group beyond it after the trial is factorised instead."""
+_MAX_VARIATION = 0.25
+"""A kernel that starts within it, such as a trained orthogonal one, is never factorised."""
 
-_MAX_CHANGE = 1e-5
-"""The iterations end when one changes each group by less than this fraction of its norm."""
+_MIN_VARIATION = 2e-4
+"""The iterations end once each group is within it."""
 
 
 def find_orthogonal_kernels(form: KernelForm, kernels: Tensor) -> Tensor:
     """Returns kernels with singular values of 1. For a matrix, it is the nearest one."""
     kernels = normalize_kernels(kernels)[0]
     if not form.has_overlaps:
-        return _compute_polar_factors(kernels)
-    # Alternating projections with Nesterov's momentum. They cannot cross a zero singular value,
-    # so they fail on most square kernels that are far from orthogonal.
-    current = extrapolated = kernels
+        return orient_matrices(form, _compute_polar_factors(orient_matrices(form, kernels)))
+    current, variations, *_ = iterate_convolutions(form, kernels, 1)
+    is_far, extrapolated = ~(variations <= _MAX_VARIATION), current
+    # The iterations cannot remove a zero singular value, which most square kernels have at some
+    # frequency. A bound below 1 shows that there is none.
+    trial_count = _TRIAL_ITERATION_COUNT * (form.rows != form.columns)
     for index in range(_MAX_ITERATION_COUNT):
-        gram = compute_gram(response := compute_response(form, extrapolated))
-        previous, current = current, crop_response(form, orthogonalize(response, gram, 1))
-        change = torch.linalg.vector_norm(current - extrapolated, dim=(1, 2)).max().item()
-        is_converged = change < _MAX_CHANGE * form.short_side**0.5
-        extrapolated = current.lerp(previous, -index / (index + 3))
-        if index == _TRIAL_ITERATION_COUNT or (is_converged and index < _TRIAL_ITERATION_COUNT):
-            response = compute_response(form, current)
-            eigenvalues = torch.linalg.eigvalsh(response @ response.mH).view(len(kernels), -1)
-            if (has_failed := (eigenvalues - 1).abs().amax(1) > _MAX_TRIAL_DEVIATION).any():
+        if index == trial_count:
+            is_regular = bound_deviations(form, current) < (0.9 if trial_count else 0)
+            if (has_failed := (is_far & ~is_regular).flatten()).any():
                 factorized = factorize_kernels(form, kernels[has_failed])
                 current[has_failed] = extrapolated[has_failed] = factorized
-        if is_converged:
+        previous, (current, variations, *_) = current, iterate_convolutions(form, extrapolated, 1)
+        if variations.max() <= _MIN_VARIATION:
             break
+        extrapolated = current.lerp(previous, -index / (index + 3))  # Nesterov's momentum.
     return current
 
 
 def _compute_polar_factors(matrices: Tensor) -> Tensor:
-    """The SVD also completes a matrix of low rank. It takes float64 to resolve one of high rank."""
-    is_tall = matrices.shape[1] > matrices.shape[2]
-    wide = matrices.mT if is_tall else matrices
-    factors, has_converged = compute_factors(compute_gram(wide), 4, 4 * torch.finfo(wide.dtype).eps)
+    """The matrices are wide. The SVD is for those that are far from orthogonal, or of low rank."""
+    gram = center_grams_(matrices @ matrices.mT)
+    factors, has_converged = compute_factors(gram, 6, 4 * torch.finfo(matrices.dtype).eps)
     if has_converged:
-        result = multiply_in_layout(factors, wide)
-    else:
-        left, _, right = torch.linalg.svd(wide.mT, full_matrices=False)
-        result = (left @ right).mT
-    return result.mT if is_tall else result
+        return multiply_in_layout(factors, matrices)
+    left, _, right = torch.linalg.svd(matrices.mT, full_matrices=False)
+    return (left @ right).mT
 
 
 def factorize_kernels(form: KernelForm, kernels: Tensor) -> Tensor:
@@ -68,13 +63,13 @@ def factorize_kernels(form: KernelForm, kernels: Tensor) -> Tensor:
     last whole lag become zero.
     """
     counts = [taps // phases for taps, phases in zip(form.taps, form.phases, strict=True)]
-    rank, is_tall = len(counts), form.rows > form.columns
+    rank = len(counts)
     pairs = list(zip(counts, form.phases, strict=True))
     result = kernels.new_zeros(len(kernels), form.rows, form.channels, *form.taps)
     window: Any = ..., *(slice(count * phases) for count, phases in pairs)
     shape = *result.shape[:3], *(size for pair in pairs for size in pair)
     row_axes, column_axes = [1], [2, *range(4, 3 + 2 * rank, 2)]
-    sides = row_axes + column_axes if is_tall else column_axes + row_axes
+    sides = row_axes + column_axes if form.is_tall else column_axes + row_axes
     order = 0, *sides, *range(3, 3 + 2 * rank, 2)
     permuted = kernels.reshape(result.shape)[window].reshape(shape).permute(order)
     # The axes are the group, the long side, the short side and the lags.
@@ -91,7 +86,7 @@ def factorize_kernels(form: KernelForm, kernels: Tensor) -> Tensor:
             remainder = early + _apply_matrices(projector, late - early)
             factors.append((axis, projector))
 
-    product = _compute_polar_factors(remainder.flatten(2)).reshape(remainder.shape)
+    product = _compute_polar_factors(remainder.flatten(2).mT).mT.reshape(remainder.shape)
     for axis, projector in reversed(factors):
         delayed = _apply_matrices(projector, product)
         zeros = torch.zeros_like(product.narrow(axis, 0, 1))

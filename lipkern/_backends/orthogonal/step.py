@@ -1,6 +1,7 @@
-"""What an optimiser's step does to kernels that are nearly orthogonal.
+"""What an optimiser's step does to kernels that are nearly orthogonal, in torch's operations.
 
-All functions take the `[group, row, channel and tap]` tensors of `read_kernels`.
+It is the specification of csrc/cpu/orthogonal.cpp. All functions take the tensors of
+`read_kernels`, and a number for each group has the shape `[group, 1, 1]`.
 """
 
 from typing import NamedTuple
@@ -8,45 +9,43 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .form import KernelForm
+from .overlaps import Correlator
 from .polar import (
-    Gram,
+    center_grams_,
     compute_factors,
     compute_frobenius_norms,
-    compute_gram,
     estimate_norms,
     get_diagonals,
-    multiply_in_layout,
-    orthogonalize,
 )
-from .response import KernelForm, compute_overlaps, compute_response, crop_response
-
-_MAX_MATRIX_ERROR = 1e-3
-"""On a CPU, the fraction by which a matrix's singular values may differ from the cap."""
-
-_MAX_ITERATION_COUNT = 8
-"""They restore a singular value of a tenth of the cap. More would amplify the Gram's rounding."""
-
-_FIXED_ITERATION_COUNT = 4
-"""Of a matrix on an accelerator. They bring a singular value of 0.4 times the cap within 0.4%."""
-
-_CROP_COUNT = 2
-"""Of a convolution. Each iteration widens the kernel, so cropping it undoes a part."""
-
-_MAX_VARIATION = 0.5
-"""Of a convolution's squared singular values: their standard deviation divided by their mean.
-
-A random square kernel has 1, and from there the iterations end in a local minimum.
-"""
-
-_SQUARING_COUNT = 2
-"""Of the overlaps. The bound on the norm of an m × m one is then at most m^(1/8) too high."""
 
 
-class StepResult(NamedTuple):
+class StepLimits(NamedTuple):
+    max_matrix_error: float = 1e-3
+    """On a CPU, the fraction by which a matrix's singular values may differ from the cap."""
+    max_iterations: int = 8
+    """Of a matrix on a CPU. They restore a singular value of a tenth of the cap."""
+    fixed_iterations: int = 4
+    """Of a matrix on an accelerator. They bring 0.4 times the cap to within 0.3% of it."""
+    max_rates: tuple[float, ...] = (1.0, 3.0)
+    """For each iteration of a convolution, the largest multiple of Newton-Schulz's change."""
+    max_variation: float = 0.5
+    """A random square kernel has 1, and from there the iterations end in a local minimum."""
+    squarings: int = 2
+    """Of the overlaps. The bound on the norm of an m × m one is then at most m^(1/8) too high."""
+
+
+LIMITS = StepLimits()
+
+
+class Iteration(NamedTuple):
     kernels: Tensor
-    norms: Tensor
-    """A lower bound on each group's norm from before, on an infinite input."""
+    """Their squared singular values have a mean of about 1."""
     variations: Tensor
+    """The standard deviation of the squared singular values from before, divided by their mean."""
+    mean: Tensor
+    deviations: Tensor
+    """The overlaps from before, less `mean` · I at lag 0."""
 
 
 def normalize_kernels(kernels: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,57 +54,80 @@ def normalize_kernels(kernels: Tensor) -> tuple[Tensor, Tensor]:
     return kernels.div(scales).nan_to_num_(0, 0, 0), scales
 
 
-def restore_kernels(form: KernelForm, kernels: Tensor, caps: Tensor) -> StepResult:
-    """Takes a fixed number of iterations. `caps` has the shape `[group, 1, 1]`."""
-    result, scales = normalize_kernels(kernels)
-    gram = compute_gram(matrices := compute_response(form, result))
-    norms = estimate_norms(gram).view(len(kernels), 1, -1).amax(2, keepdim=True)
-    variations = _compute_variations(form, gram)
-    iteration_count = 1 if form.has_overlaps else _FIXED_ITERATION_COUNT
-    result = crop_response(form, orthogonalize(matrices, gram, iteration_count))
-    for _ in range(_CROP_COUNT - 1 if form.has_overlaps else 0):
-        matrices = compute_response(form, result)
-        result = crop_response(form, orthogonalize(matrices, compute_gram(matrices), 1))
-    return StepResult(result * caps, norms * scales, variations)
+def iterate_convolutions(form: KernelForm, kernels: Tensor, max_rate: float) -> Iteration:
+    """Takes a step of Newton-Schulz, cropped to the kernel, which is a gradient step on ‖E‖².
+
+    Its length is Polyak's, which would remove E if that were linear in the kernel. That is longer
+    where cropping weakens the step, and shorter where a large singular value would overshoot.
+    """
+    correlator = Correlator(form, kernels)
+    deviations = correlator.compute_overlaps()
+    mean = center_grams_(deviations[:, deviations.shape[1] // 2]).mean
+    change = correlator.multiply(deviations)
+    spread = torch.linalg.vector_norm(deviations, dim=(1, 2, 3)).view_as(mean)
+    rate = torch.fmin((spread / compute_frobenius_norms(change)).square_(), max_rate / mean)
+    result = torch.addcmul(kernels, change, rate, value=-0.5).mul_(mean.rsqrt())
+    return Iteration(
+        result.nan_to_num_(0, 0, 0), spread / mean / form.short_side**0.5, mean, deviations
+    )
 
 
-def try_restoring_kernels(form: KernelForm, kernels: Tensor, caps: Tensor) -> StepResult | None:
+def restore_kernels(form: KernelForm, kernels: Tensor, caps: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes a fixed number of iterations. Also returns a lower bound on each norm from before."""
+    normalized, scales = normalize_kernels(kernels)
+    if form.has_overlaps:
+        result, norms, _ = _restore_convolutions(form, normalized)
+        return result.mul_(caps), norms * scales
+    correlator = Correlator(form, normalized)
+    gram = center_grams_(correlator.compute_overlaps()[:, 0])
+    norms = estimate_norms(*gram) * scales
+    factors, _ = compute_factors(gram, LIMITS.fixed_iterations)
+    return correlator.multiply(factors[:, None]).mul_(caps), norms
+
+
+def try_restoring_kernels(
+    form: KernelForm, kernels: Tensor, caps: Tensor
+) -> tuple[Tensor, Tensor] | None:
     """As `restore_kernels`, but it waits for the device, and iterates a matrix only as needed.
 
     It returns None if a group is too far from orthogonal, or is zero or not finite.
     """
+    if not _has_moderate_size(kernels):
+        kernels = kernels / caps
+        restored = _has_moderate_size(kernels) and try_restoring_kernels(form, kernels, caps)
+        return (restored[0], restored[1] * caps) if restored else None
     if form.has_overlaps:
-        result = restore_kernels(form, kernels, caps)
-        return result if result.variations.max().item() < _MAX_VARIATION**2 else None
-    gram = compute_gram(matrices := compute_response(form, kernels))
-    low, high = map(float, gram.mean.aminmax())
-    if not 1e-12 < low <= high < 1e12:  # The squares of the Gram's elements must be normal.
-        return None
-    norms = estimate_norms(gram)
-    factors, has_converged = compute_factors(gram, _MAX_ITERATION_COUNT, _MAX_MATRIX_ERROR)
-    if not has_converged:
-        return None
-    return StepResult(
-        crop_response(form, multiply_in_layout(factors.mul_(caps), matrices)), norms, norms
-    )
+        result, norms, variations = _restore_convolutions(form, kernels)
+        return (result.mul_(caps), norms) if variations.max() < LIMITS.max_variation else None
+    correlator = Correlator(form, kernels)
+    gram = center_grams_(correlator.compute_overlaps()[:, 0])
+    norms = estimate_norms(*gram)
+    factors, has_converged = compute_factors(gram, LIMITS.max_iterations, LIMITS.max_matrix_error)
+    return (correlator.multiply(factors.mul_(caps)[:, None]), norms) if has_converged else None
 
 
-def _compute_variations(form: KernelForm, gram: Gram) -> Tensor:
-    means, spreads = (x.view(-1, form.frequency_count) for x in (gram.mean, gram.spread))
-    second_moments = torch.addcmul(means.square(), spreads, spreads, value=1 / form.short_side)
-    return (second_moments.mean(1) / means.mean(1).square()).sub_(1)
+def _has_moderate_size(kernels: Tensor) -> bool:
+    """Whether the squares of a change, which is cubic in the kernel, are normal float32 numbers."""
+    low, high = map(float, compute_frobenius_norms(kernels).aminmax())
+    return 1e-3 < low <= high < 1e5
+
+
+def _restore_convolutions(form: KernelForm, kernels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The norms are estimated on a constant input, whose Gram matrix is the overlaps' sum."""
+    kernels, variations, mean, deviations = iterate_convolutions(form, kernels, LIMITS.max_rates[0])
+    norms = estimate_norms(mean, deviations.sum(1))
+    for max_rate in LIMITS.max_rates[1:]:
+        kernels = iterate_convolutions(form, kernels, max_rate).kernels
+    return kernels, norms, variations
 
 
 def compute_normal_component(form: KernelForm, kernels: Tensor, gradients: Tensor) -> Tensor:
     """Returns the part of `gradients` that changes the overlaps, or 0 where it is not finite."""
-    response = compute_response(form, kernels)
-    products = torch.bmm(compute_response(form, gradients), response.mH)
-    symmetric = products + products.mH
+    correlator = Correlator(form, kernels)
     # The kernel's own scale replaces the cap, which may have changed since the last projection.
     divisors = compute_frobenius_norms(kernels).square_().mul_(2 / form.short_side)
-    real = torch.view_as_real(symmetric) if symmetric.is_complex() else symmetric
-    real.view(len(kernels), 1, -1).div_(divisors).nan_to_num_(0, 0, 0)
-    return crop_response(form, multiply_in_layout(symmetric, response))
+    overlaps = correlator.compute_overlaps(gradients).div_(divisors[:, None])
+    return correlator.multiply(overlaps).nan_to_num_(0, 0, 0)
 
 
 def bound_deviations(form: KernelForm, kernels: Tensor) -> Tensor:
@@ -113,11 +135,12 @@ def bound_deviations(form: KernelForm, kernels: Tensor) -> Tensor:
 
     It holds at each frequency, since it is the sum over the lags of the norm of overlap - I.
     """
-    overlaps = compute_overlaps(form, kernels)
+    overlaps = Correlator(form, kernels).compute_overlaps()
+    overlaps = overlaps[:, overlaps.shape[1] // 2 :]  # An opposite lag has the same norm.
     get_diagonals(overlaps[:, 0]).sub_(1)
     scales = compute_frobenius_norms(overlaps).clamp_(min=torch.finfo(overlaps.dtype).tiny)
-    powers = overlaps.div_(scales).flatten(0, 1)
-    for _ in range(_SQUARING_COUNT):
-        powers = torch.bmm(powers, powers.mT)
-    norms = compute_frobenius_norms(powers).pow_(0.5**_SQUARING_COUNT).view_as(scales).mul_(scales)
-    return (2 * norms.sum(1) - norms[:, 0]).flatten()
+    powers = (overlaps / scales).flatten(0, 1)
+    for _ in range(LIMITS.squarings):
+        powers = torch.bmm(powers.mT, powers)
+    norms = compute_frobenius_norms(powers).pow_(0.5**LIMITS.squarings).view(scales.shape) * scales
+    return 2 * norms.sum(1) - norms[:, 0]

@@ -54,6 +54,7 @@ __m256i emulate_cvtps_ph(__m512 value) {
 #include "cpu/entry.cpp"
 #include "cpu/group_sort.cpp"
 #include "cpu/lanczos.cpp"
+#include "cpu/orthogonal.cpp"
 #include "cpu/parallel.cpp"
 #include "cpu/project.cpp"
 #include "cpu/reflection.cpp"
