@@ -163,7 +163,8 @@ def _compute_probe_slope(graph: Graph, norms: NormPair) -> float:
     """The model's largest slope between two probes."""
     eps = max(torch.finfo(step.dtype).eps for step in (*graph.inputs, *graph.steps))
     samples = [(x, flatten_tensors(outputs)) for x, outputs in graph.samples if outputs]
-    pairs = itertools.combinations(samples, 2)
+    # The first probe runs twice, and kernels may round differently when gradients are enabled.
+    pairs = (x for x in itertools.combinations(samples, 2) if not x[0][0].equal(x[1][0]))
     slopes = (compute_slope(a, b, f_a, f_b, norms, eps) for (a, f_a), (b, f_b) in pairs)
     return max(slopes, default=0.0)
 

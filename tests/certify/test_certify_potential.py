@@ -174,3 +174,13 @@ def test_six_layers_in_float32_have_a_bound_of_one():
     model = nn.Sequential(*(LambdaModule(forward, linear=nn.Linear(16, 32)) for _ in range(6)))
     actual = certify(model, torch.zeros(1, 16), 2, search_steps=8)
     assert actual.lower <= actual.upper == pytest.approx(1, abs=1e-4)
+
+
+def test_step_size_may_round_differently_with_gradients():
+    # `matrix_norm` does, since it then computes the singular vectors too.
+    def forward(_, x):
+        step_size = H * (1 + 1e-12 * torch.is_grad_enabled())
+        return x - step_size * activate(x) @ W
+
+    actual = certify(LambdaModule(forward), torch.zeros(1, 4).double(), 2, search_steps=0)
+    assert actual.upper == pytest.approx(1)
