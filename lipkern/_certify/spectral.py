@@ -20,6 +20,8 @@ from .weights import compute_max_abs, group_weight, scale_output_channels
 
 # A layer may spend this many multiply-adds, about 0.2 s, on explicit matrices, which are exact.
 EXPLICIT_MATRIX_BUDGET = 2**30 + 2**28
+# It may spend this multiple if every axis is then explicit, so that the whole bound is exact.
+_EXACT_BUDGET_FACTOR = 4
 # A long axis samples this many frequencies per pixel of kernel width, which loosens it by 0.12%.
 OVERSAMPLING = 32
 # With fewer output channels, a block's own Gram product is as cheap as a sum over lags.
@@ -139,16 +141,27 @@ def _decompose_axes(layer: Layer, shape: Sequence[int]) -> list[_AxisBlocks]:
     sizes = layer.geometry.get_sizes(layer.weight.shape)
     axes = list(zip(layer.geometry.get_axes(layer.weight.shape), *sizes, strict=True))
     axis_blocks = [_make_circulant_blocks(*axis) for axis in axes]
-    for i in sorted(range(len(axes)), key=lambda i: (-axis_blocks[i].factor, axes[i][1])):
-        if axes[i][0].taps > 1 or axis_blocks[i].factor > 1:  # A single tap is exact already.
-            candidate = [*axis_blocks[:i], _make_explicit_blocks(*axes[i]), *axis_blocks[i + 1 :]]
-            if estimate_cost(candidate) <= EXPLICIT_MATRIX_BUDGET:
-                axis_blocks = candidate
+    inexact = [
+        i for i, axis in enumerate(axes) if axis_blocks[i].factor > 1 or not _is_circulant(*axis)
+    ]
+    exact = [
+        _make_explicit_blocks(*axes[i]) if i in inexact else x for i, x in enumerate(axis_blocks)
+    ]
+    is_affordable = estimate_cost(exact) <= _EXACT_BUDGET_FACTOR * EXPLICIT_MATRIX_BUDGET
+    for i in sorted(inexact, key=lambda i: (-axis_blocks[i].factor, axes[i][1])):
+        candidate = [*axis_blocks[:i], exact[i], *axis_blocks[i + 1 :]]
+        if is_affordable or estimate_cost(candidate) <= EXPLICIT_MATRIX_BUDGET:
+            axis_blocks = candidate
     # The weight is real, so negating every frequency conjugates a block, which keeps its norm.
     longest = max(range(len(axes)), key=lambda i: axis_blocks[i].shape[0])
     if axis_blocks[longest].grid is not None:
         axis_blocks[longest] = _make_circulant_blocks(*axes[longest], omits_conjugates=True)
     return axis_blocks
+
+
+def _is_circulant(axis: Axis, inputs: int, outputs: int) -> bool:
+    """Whether the circular convolution that embeds the axis has the same norm."""
+    return axis.taps == 1 or (axis.mode == "circular" and outputs * axis.stride == inputs)
 
 
 def _compute_tap_indices(axis: Axis, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:

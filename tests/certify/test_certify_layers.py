@@ -177,6 +177,14 @@ def test_extreme_weights(scale, p):
     )
 
 
+@pytest.mark.parametrize(("mode", "budget"), [("zeros", 250_000), ("circular", 0)])
+def test_exact_bound_has_a_larger_budget(mode, budget):
+    # The explicit matrix of both axes costs about 900,000 multiply-adds.
+    conv = nn.Conv2d(2, 2, 3, padding=1, padding_mode=mode).double().requires_grad_(False)
+    expected = compute_matrix_norm(compute_matrix(conv, (2, 6, 6)), 2)
+    assert compute_spectral_bound(resolve_layer(conv, (6, 6)), budget) == pytest.approx(expected)
+
+
 @make_settings(40)
 @given(draw_convolution(max_sizes=(6, 4, 3)))
 def test_folding_preserves_linear_map(case):
