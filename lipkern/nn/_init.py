@@ -7,7 +7,7 @@ from torch import nn
 
 from .._backends.gram.products import require_full_precision
 from .._backends.orthogonal.form import get_kernel_form, read_kernels, write_kernels_
-from .._backends.orthogonal.nearest import find_orthogonal_kernels
+from .._backends.orthogonal.nearest import sample_orthogonal_kernels
 from .._constraint.caps import Caps, check_cap
 from .._constraint.layers import is_trainable
 from .._constraint.selection import select_layers
@@ -52,9 +52,9 @@ def init_orthogonal_[M: nn.Module](
         weight, geometry, _ = spec.get_layer(module)
         if weight.numel() and not is_abstract(weight):
             form = get_kernel_form(geometry, weight.shape)
-            kernels = torch.empty_like(read_kernels(form, [weight])).normal_(generator=generator)
             with require_full_precision(weight.device, torch.float32):
-                write_kernels_([weight], find_orthogonal_kernels(form, kernels) * gain)
+                kernels = sample_orthogonal_kernels(form, read_kernels(form, [weight]), generator)
+            write_kernels_([weight], kernels * gain)
         for name, parameter in get_parameters(module).items():
             if parameter is not None and parameter.requires_grad and "bias" in name:
                 parameter.zero_()

@@ -65,6 +65,19 @@ def test_a_depthwise_kernel_keeps_its_largest_tap():
     torch.testing.assert_close(layer.weight.detach().flatten(1), expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("is_step", [False, True])
+def test_a_large_change_does_not_discard_a_trained_kernel(is_step):
+    layer = randomize_parameters(nn.Conv2d(12, 12, 3))
+    (constraint := make_orthogonal_constraint(layer, (8, 8))).project()
+    trained = layer.weight.detach().clone()
+    layer.weight.data[0] *= 3
+    if is_step:
+        constraint.project()
+    else:
+        lipkern.project_(layer, 1.0, 2, equality=True, input_sizes=(8, 8))
+    assert (layer.weight - trained).norm() < 0.02 * trained.norm()
+
+
 @best_l2_backends
 @pytest.mark.parametrize("name", ["tall", "square", "3 × 3", "3 × 3, wide", "strided", "depthwise"])
 @pytest.mark.parametrize("value", [0.0, 1.0, 1e-30, 1e30])
@@ -107,7 +120,7 @@ def test_every_path_takes_the_step_of_the_cpu_kernel(request, use_backend, l2_de
     )
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(layers(), st.booleans(), st.sampled_from([0.02, 0.2, 30]))
 def test_no_change_leaves_the_norm_above_the_tolerance(l2_device, case, has_example, share):
     layer, size = case

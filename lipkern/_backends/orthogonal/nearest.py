@@ -22,26 +22,36 @@ _MIN_VARIATION = 2e-4
 
 
 def find_orthogonal_kernels(form: KernelForm, kernels: Tensor) -> Tensor:
-    """Returns kernels with singular values of 1. For a matrix, it is the nearest one."""
+    """Returns kernels with singular values of 1. For a matrix or one channel, the nearest ones."""
     kernels = normalize_kernels(kernels)[0]
     if not form.has_overlaps:
         return orient_matrices(form, _compute_polar_factors(orient_matrices(form, kernels)))
+    if form.rows == form.columns == 1:
+        return _factorize_kernels(form, kernels)
     current, variations, *_ = iterate_convolutions(form, kernels, 1)
     is_far, extrapolated = ~(variations <= _MAX_VARIATION), current
-    # The iterations cannot remove a zero singular value, which most square kernels have at some
-    # frequency. A bound below 1 shows that there is none.
-    trial_count = _TRIAL_ITERATION_COUNT * (form.rows != form.columns)
     for index in range(_MAX_ITERATION_COUNT):
-        if index == trial_count:
-            is_regular = bound_deviations(form, current) < (0.9 if trial_count else 0)
+        if index == _TRIAL_ITERATION_COUNT:
+            # The iterations cannot remove a zero singular value, which most square kernels have at
+            # some frequency. A bound below 1 shows that there is none.
+            is_regular = bound_deviations(form, current) < 0.9
             if (has_failed := (is_far & ~is_regular).flatten()).any():
-                factorized = factorize_kernels(form, kernels[has_failed])
+                factorized = _factorize_kernels(form, kernels[has_failed])
                 current[has_failed] = extrapolated[has_failed] = factorized
         previous, (current, variations, *_) = current, iterate_convolutions(form, extrapolated, 1)
         if variations.max() <= _MIN_VARIATION:
             break
         extrapolated = current.lerp(previous, -index / (index + 3))  # Nesterov's momentum.
     return current
+
+
+def sample_orthogonal_kernels(
+    form: KernelForm, like: Tensor, generator: torch.Generator | None
+) -> Tensor:
+    """The iterations would only converge slowly for square kernels, or fail."""
+    kernels = torch.empty_like(like).normal_(generator=generator)
+    is_square = form.has_overlaps and form.rows == form.columns
+    return (_factorize_kernels if is_square else find_orthogonal_kernels)(form, kernels)
 
 
 def _compute_polar_factors(matrices: Tensor) -> Tensor:
@@ -54,7 +64,7 @@ def _compute_polar_factors(matrices: Tensor) -> Tensor:
     return (left @ right).mT
 
 
-def factorize_kernels(form: KernelForm, kernels: Tensor) -> Tensor:
+def _factorize_kernels(form: KernelForm, kernels: Tensor) -> Tensor:
     """Returns exactly orthogonal kernels: an orthogonal matrix, and a factor for each later lag.
 
     A factor delays a subspace of the long side by one lag along one axis, which is an orthogonal

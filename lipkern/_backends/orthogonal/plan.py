@@ -138,12 +138,9 @@ class OrthogonalPlan:
             )
         elif skip is None or not skip.item():
             native, others = self._split_native(weights, indices)
-            deferred = (
-                self._native.run(_C.OrthogonalTask.RESTORE, weights, native, caps, norms)
-                if native
-                else []
-            )
-            self._run_stacks_(_converge_stack_, weights, others + deferred, caps, norms)
+            if native:
+                others += self._native.run(_C.OrthogonalTask.RESTORE, weights, native, caps, norms)
+            self._run_stacks_(_converge_stack_, weights, others, caps, norms)
         return norms
 
     def bound_deviations(
