@@ -48,12 +48,12 @@ def check_weights(
     caps: list[float] | None = None,
     counts: Tensor | None = None,
     skip: Tensor | None = None,
+    equality: bool = False,
 ) -> None:
     """Raises what `scale_` would."""
     norms = weights[0].new_empty(len(weights), dtype=torch.float32)
-    if _describe(
-        weights, norms, [1.0] * len(weights) if caps is None else caps, counts, skip
-    ).unsupported:
+    caps = [1.0] * len(weights) if caps is None else caps
+    if _describe(weights, norms, caps, counts, skip, equality).unsupported:
         find_owners(weights)
 
 

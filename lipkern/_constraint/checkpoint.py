@@ -40,7 +40,7 @@ def save_states(states: Sequence[LayerState], p: Norm, equality: bool) -> dict[s
         key: tree_map_only(Tensor, Tensor.clone, _get_entries(state))
         for key, state in _key_states(states).items()
     }
-    return {"format": _FORMAT, "p": p, "equality": equality, "layers": layers}
+    return {"format": _FORMAT, "p": p, "layers": layers} | ({"equality": True} if equality else {})
 
 
 def _fill_block(stored: Mapping[str, Any], state: LayerState) -> Mapping[str, Any]:

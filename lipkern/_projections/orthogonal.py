@@ -15,7 +15,7 @@ from .._backends.caps import upload_caps
 from .._backends.lanczos_config import TrackingOptions, create_tracking_config
 from .._backends.orthogonal.plan import OrthogonalPlan, can_wait, get_orthogonal_plan
 from .._backends.scale import check_weights, count_hits_, scale_
-from .._core.layout import find_owners, get_compute_dtype, require_writable
+from .._core.layout import find_owners, get_compute_dtype
 from .._core.windows import compute_size_factor, compute_spread_factor, is_shift_invariant
 from .._utils.compat import increment_versions
 from .._utils.upload import upload_indices
@@ -95,7 +95,7 @@ class OrthogonalProjection(SpectralProjection):
     def project_(self, counts: Tensor | None, skip: Tensor | None) -> Tensor:
         weights, *_, caps = self.constraint_set
         layout = self._layout
-        check_weights(weights, caps, counts, skip)
+        check_weights(weights, caps, counts, skip, equality=True)
         norms = self.measure()
         count_hits_(counts, norms, caps, skip)
         if skip is None or not skip.item():
@@ -114,7 +114,7 @@ class OrthogonalProjection(SpectralProjection):
         options: TrackingOptions,
     ) -> Tensor:
         weights, *_, caps = self.constraint_set
-        check_weights(weights, caps, counts, skip)
+        check_weights(weights, caps, counts, skip, equality=True)
         norms = estimate_norms(self.constraint_set, seed=-1)[0]
         if skip is None or not skip.item():
             layer_caps = self._compute_layer_caps()
@@ -132,7 +132,7 @@ class OrthogonalProjection(SpectralProjection):
         options: TrackingOptions,
     ) -> Tensor:
         weights, *_, caps = self.constraint_set
-        require_writable(weights, "weight")
+        check_weights(weights, caps, counts, skip, equality=True)
         layout, layer_caps = self._layout, self._compute_layer_caps()
         norms = layout.plan.restore_(weights, layout.first_uses, layer_caps, skip)
         increment_versions(weights)

@@ -48,6 +48,7 @@ def make_samples(device, dtype=torch.float32):
     vectors = [randn(1, n, device=device, dtype=wide) for n in (72, 20)]
     skip = tensor([0], torch.float32)
     caps = {"caps": [0.1] * 3, "counts": tensor([[0, 0]] * 3, torch.int64), "skip": skip}
+    spectral_caps = caps | {"caps": [0.5] * 2, "counts": caps["counts"][:2].clone()}
     return {
         "langevin_step_": {
             "rule": "adam",
@@ -75,9 +76,8 @@ def make_samples(device, dtype=torch.float32):
         "track_spectral_norms_": spectral
         | {"vectors": vectors, "caps": [0.5] * len(vectors), "iterations": 2, "tolerance": 0.5}
         | {"step_count": tensor(3, torch.int64), "skip": skip},
-        "clip_spectral_": spectral
-        | {"caps": [0.5] * len(vectors), "counts": caps["counts"][: len(vectors)].clone()}
-        | {"skip": skip},
+        "clip_spectral_": spectral | spectral_caps,
+        "orthogonalize_": spectral | spectral_caps,
     }
 
 

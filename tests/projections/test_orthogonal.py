@@ -313,6 +313,15 @@ def test_project_gives_the_same_weights_when_it_is_cached_or_compiled(method):
     assert compute_true_norm(weights[0], 2) == pytest.approx(3, rel=1e-4)
 
 
+@pytest.mark.parametrize("method", ["nearest", "rescale"])
+@pytest.mark.parametrize("cap", [1e6, math.inf])
+def test_a_cap_beyond_the_dtype_is_refused_also_by_a_cached_call(method, cap):
+    weight = randn(3, 4, dtype=torch.float16)
+    lipkern.project_(weight, 1.0, 2, method=method, equality=True)
+    with assert_unchanged(weight), pytest.raises(ValueError, match="must be finite"):
+        lipkern.project_(weight, cap, 2, method=method, equality=True)
+
+
 def test_too_many_taps_are_refused_before_any_write():
     model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, 40))
     constraint = lipkern.Constraint(
