@@ -1,5 +1,6 @@
 """Convex potential layers, x - h · Wᵀ·σ(W·x + b)."""
 
+import functools
 import math
 
 import pytest
@@ -12,6 +13,7 @@ from certify_oracles import (
     compute_matrix_norm,
     sample_jacobians,
 )
+from support import extend_cases
 from torch import nn
 
 from lipkern import certify
@@ -88,20 +90,16 @@ LAYERS = {
     "steeper activation": lambda x, scale: x - scale * H / 3 * (3 * (x @ W.T)).relu() @ W,
     **{name: make_convolutional_layer(branch) for name, branch in BRANCHES.items()},
 }
-SCALES = (1, 1.75)
-SUITE = FunctionSuite(
-    {
-        (name, scale): lambda x, layer=layer, scale=scale: layer(x, scale)
-        for name, layer in LAYERS.items()
-        for scale in SCALES
-    },
-    SHAPE,
-)
+SUITES = {
+    scale: FunctionSuite({k: functools.partial(f, scale=scale) for k, f in LAYERS.items()}, SHAPE)
+    for scale in (1.75, 1)
+}
 
 
-@pytest.mark.parametrize(("name", "scale"), SUITE.functions)
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("scale", extend_cases(SUITES))
 def test_bound_is_the_largest_slope(name, scale):
-    f, upper = SUITE.functions[name, scale], SUITE.certify((name, scale), 2).upper
+    f, upper = SUITES[scale].functions[name], SUITES[scale].certify(name, 2).upper
     assert upper == pytest.approx(2 * scale - 1, rel=1e-7)
     assert upper == pytest.approx(compute_matrix_norm(compute_active_jacobian(f), 2), rel=1e-7)
     assert compute_matrix_norm(sample_jacobians(f, SHAPE, 4), 2) <= upper * ROUNDING_FACTOR
@@ -161,8 +159,8 @@ def test_only_monotone_symmetric_layers_have_a_bound_of_one(name):
 
 @pytest.mark.parametrize("p", [1, math.inf])
 def test_other_norms_add_the_branches(p):
-    slope = compute_matrix_norm(compute_active_jacobian(SUITE.functions["linear", 1]), p)
-    assert 1.1 < slope <= SUITE.certify(("linear", 1), p).upper
+    slope = compute_matrix_norm(compute_active_jacobian(SUITES[1.75].functions["linear"]), p)
+    assert 2.5 < slope <= SUITES[1.75].certify("linear", p).upper
 
 
 def test_six_layers_in_float32_have_a_bound_of_one():
