@@ -164,6 +164,16 @@ def test_the_search_runs_only_if_the_overlaps_do_not_bound_the_norm(l2_device, m
         assert any(searches) == expected
 
 
+@pytest.mark.parametrize(("rank", "norm"), [(1, 4), (140, 0.9)])
+def test_one_step_restores_a_matrix_after_a_large_change(l2_device, rank, norm):
+    layer = randomize_parameters(nn.Linear(300, 140)).to(l2_device)
+    (constraint := make_orthogonal_constraint(layer)).project()
+    change = randn(140, rank, seed=1) @ randn(rank, 300, seed=2)
+    layer.weight.data += (norm * change / torch.linalg.matrix_norm(change, 2)).to(l2_device)
+    constraint.project()
+    assert_orthogonal(layer, below=1e-3 if can_wait(l2_device) else 0.01)
+
+
 @matrix_and_kernel
 def test_a_replaced_weight_becomes_orthogonal_again(l2_device, name):
     layer, size = make_orthogonal_case(name, l2_device)

@@ -1,7 +1,6 @@
 """Runs a batch of orthogonal layers: small ones in the CPU's kernel, and others in stacks."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -98,13 +97,12 @@ class OrthogonalPlan:
         members: dict[tuple[KernelForm, int], list[int]] = {}
         for i in indices:
             members.setdefault((self.forms[i], self._group_counts[i]), []).append(i)
-        return [
-            _Stack(form, group_count, chunk)
-            for (form, group_count), layers in members.items()
-            for chunk in itertools.batched(
-                layers, max(limit // (group_count * _count_elements(form)), 1), strict=False
-            )
-        ]
+        stacks = []
+        for (form, group_count), layers in members.items():
+            size = max(limit // (group_count * _count_elements(form)), 1)
+            chunks = [tuple(layers[i : i + size]) for i in range(0, len(layers), size)]
+            stacks += [_Stack(form, group_count, chunk) for chunk in chunks]
+        return stacks
 
     def _list_stacks(self, weight: Tensor, indices: Sequence[int]) -> list[_Stack]:
         limit = _MAX_CPU_STACK_ELEMENTS if can_wait(weight.device) else _MAX_STACK_ELEMENTS

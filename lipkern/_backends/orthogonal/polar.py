@@ -57,19 +57,27 @@ def compute_factors(gram: Gram, iteration_count: int, max_error: float = 0) -> t
     mean, error = gram
     scale = torch.maximum(mean, compute_frobenius_norms(error).add_(mean) / _MAX_START_EIGENVALUE)
     scale.clamp_(min=torch.finfo(scale.dtype).tiny)
-    get_diagonals(error.div_(scale)).add_((mean / scale).sub_(1)[:, 0])
+    typical = mean / scale  # The eigenvalue that `mean` has become.
+    get_diagonals(error.div_(scale)).add_((typical - 1)[:, 0])
     factor = None
     for index in range(iteration_count):
+        is_last = index == iteration_count - 1 and not max_error
+        if index > 0 and not is_last:
+            # After an outlier has scaled the others down, this gain restores them the fastest: the
+            # step then maps `typical` and 1 to the same value. It is 1 if they are equal.
+            gain = 3 / (1 + typical.sqrt() + typical).clamp_(min=3 / _MAX_START_EIGENVALUE)
+            get_diagonals(error.mul_(gain)).add_((gain - 1)[:, 0])
+            scale, typical = scale / gain, typical * gain
         step = error * -0.5
         get_diagonals(step).add_(1)
         # A step leaves an error of 3e²/8 in a singular value, or with a quadratic term 5e³/16.
         if not (is_done := _is_below(error, math.sqrt(max_error * 2.5))):
             square = torch.bmm(error, error)
-            is_last = index == iteration_count - 1 and not max_error
             if is_done := is_last or _is_below(square, (max_error * 2.5) ** (2 / 3)):
                 step.add_(square, alpha=0.375)
             else:
                 error = torch.baddbmm(square, square, error, beta=-0.75, alpha=0.25)
+                typical = (3 - typical).square_().mul_(typical).div_(4)
         factor = step if factor is None else torch.bmm(step, factor)
         if is_done:
             break

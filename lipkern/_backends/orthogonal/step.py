@@ -24,9 +24,9 @@ class StepLimits(NamedTuple):
     max_matrix_error: float = 1e-3
     """On a CPU, the fraction by which a matrix's singular values may differ from the cap."""
     max_iterations: int = 8
-    """Of a matrix on a CPU. They restore a singular value of a tenth of the cap."""
+    """Of a matrix on a CPU. They suffice after a change whose norm is 16 times the cap."""
     fixed_iterations: int = 4
-    """Of a matrix on an accelerator. They bring 0.4 times the cap to within 0.3% of it."""
+    """Of a matrix on an accelerator. They suffice after a change whose norm is the cap."""
     max_rates: tuple[float, ...] = (1.0, 3.0)
     """For each iteration of a convolution, the largest multiple of Newton-Schulz's change."""
     max_variation: float = 0.5
