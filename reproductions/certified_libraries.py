@@ -1,125 +1,111 @@
-"""Certified accuracy against training time: lipkern, deel-torchlip and monotonicnetworks.
+"""Certified accuracy against training time: lipkern, orthogonium, deel-torchlip, monotonicnetworks.
 
-    python -m reproductions.certified_libraries           # tunes and trains: about 14 minutes
-    python -m reproductions.certified_libraries --report  # tables and plot from the stored results
+    python -m reproductions.certified_libraries                      # reports the stored results
+    python -m reproductions.certified_libraries --results new.jsonl  # runs it all: about an hour
 
-All train one MLP on Fashion-MNIST, and `Certificate.compute_radii` certifies all. Each gets the
-same number of tuning trials on held-out training images. A run's learning-rate schedule spans its
-time budget. Time is one thread's CPU time without evaluation, and the libraries alternate.
+The libraries train the same networks on Fashion-MNIST, and `Certificate.compute_radii` certifies
+all. Each setup gets the same number of tuning runs on held-out training images. Time is one
+thread's CPU time without evaluation. Only what the results file lacks is run, and appended to it.
 """
 
 import argparse
 import json
 import math
-import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from examples.common import certified_task as task
-from examples.common import certified_training as recipe
 from examples.common.image_data import Split
 
-from .common import certified_report
-from .common.certified_baselines import BASELINES, UNUSED_SETTINGS, Baseline, Trial, train_baseline
+from .common import certified_report as report
+from .common import certified_task as task
+from .common.certified_benchmarks import BENCHMARKS, Setup
+from .common.certified_runs import Record, Run, train_interleaved
+from .common.certified_training import Settings, Trainer
 
 DOCS_DIRECTORY = Path(__file__).parents[1] / "docs"
-BUDGET_SECONDS = {2: (2, 5, 10, 25), math.inf: (1, 2, 5)}
-TUNING_SECONDS = {2: 10, math.inf: 2}
-# Tuning changes the settings in this order, each by powers of its factor.
-TUNING_FACTORS = {"learning_rate": 2, "batch_size": 0.5, "margin": 1.3, "logit_scale": 1.5}
+# The first round of tuning runs the initial settings. Each later round runs the last round's best,
+# and that with each of these settings multiplied and divided by its factor.
+TUNING_ROUNDS = ({}, {"learning_rate": 1.7, "batch_size": 2}, {"margin": 1.3})
 MIN_LEARNING_RATE = 1e-4
 
-type Record = dict[str, Any]
+
+def list_neighbors(settings: Settings, factors: dict[str, float]) -> list[Settings]:
+    candidates = [settings]
+    for name, factor in factors.items():
+        # A loss without a margin has its temperature tuned instead.
+        key = "temperature" if getattr(settings, name) is None else name
+        for value in (getattr(settings, key) * factor, getattr(settings, key) / factor):
+            rounded = math.ceil(value) if key == "batch_size" else float(f"{value:.3g}")
+            candidates.append(settings._replace(**{key: rounded}))
+    return candidates
 
 
-def run_trial(
-    baseline: Baseline, trial: Trial, splits: list[Split], budget: float, seed: int
-) -> Record:
-    """Trains on the first split for `budget` seconds, and certifies the second.
+class Comparison:
+    """Runs one benchmark, and appends its records to the file `path`."""
 
-    A run that diverges is repeated at half the learning rate, and its time is not counted.
-    """
-    torch.manual_seed(seed)
-    start, step_count = time.process_time(), 0
+    def __init__(self, key: str, splits: list[Split], path: Path, time_scale: float) -> None:
+        self.key, self.benchmark, self.path = key, BENCHMARKS[key], path
+        self.training, self.test = splits
+        self.time_scale = time_scale
 
-    def iterate_progress() -> Iterator[float]:
-        nonlocal step_count
-        while (fraction := (time.process_time() - start) / budget) < 1 or not step_count:
-            step_count += 1
-            yield min(fraction, 1)
+    def find_records(self, **fields: object) -> list[Record]:
+        fields["benchmark"] = self.key
+        return [x for x in report.load_records(self.path) if fields.items() <= x.items()]
 
-    model = train_baseline(baseline, trial, splits[0], iterate_progress())
-    seconds = time.process_time() - start
-    if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
-        settings = trial.settings._replace(learning_rate=trial.settings.learning_rate / 2)
-        if settings.learning_rate < MIN_LEARNING_RATE:
-            raise RuntimeError(f"{baseline.name} diverges at every learning rate, with {trial}")
-        return run_trial(baseline, trial._replace(settings=settings), splits, budget, seed)
-    radii = task.certify_images(model, splits[1], baseline.p)
-    return {
-        "norm": certified_report.NORM_KEYS[baseline.p],
-        "name": baseline.name,
-        "seed": seed,
-        "budget": budget,
-        "seconds": round(seconds, 3),
-        "steps": step_count,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "clean": round(100 * (radii > 0).double().mean().item(), 2),
-        "certified": round(
-            100 * (radii > recipe.TARGET_RADII[baseline.p]).double().mean().item(), 2
-        ),
-        "loss": trial.loss,
-        **trial.settings._asdict(),
-    }
+    def save_records(self, records: list[Record], **fields: object) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.writelines(
+                json.dumps({"benchmark": self.key} | fields | x) + "\n" for x in records
+            )
 
+    def warm_up(self, setup: Setup) -> None:
+        """Keeps lazy imports out of the timings."""
+        network, p = self.benchmark.network, self.benchmark.p
+        Trainer(setup.library, network, p, setup.initial_settings[0], self.training).take_step(0.5)
 
-def propose_trial(baseline: Baseline, scores: dict[Trial, float]) -> Trial:
-    """Returns each initial trial, and then an untried neighbour of the best trial so far.
+    def tune_setup(self, setup: Setup) -> Settings:
+        """Returns the best settings on the last sixth of the training images."""
+        count = len(self.training.labels) * 5 // 6
+        training = Split(*(x[:count] for x in self.training))
+        held_out = Split(*(x[count:] for x in self.training))
+        budget, best = self.benchmark.tuning_seconds * self.time_scale, None
+        for index, factors in enumerate(TUNING_ROUNDS):
+            if not (records := self.find_records(phase="tuning", name=setup.name, round=index)):
+                self.warm_up(setup)
+                candidates = list_neighbors(best, factors) if best else setup.initial_settings
+                runs = [Run(self.benchmark, setup, x, training, budget, index) for x in candidates]
+                train_interleaved(runs)
+                records = [run.evaluate(held_out, runs_attack=False) for run in runs]
+                self.save_records(records, phase="tuning", round=index)
+            best = Settings(**max(records, key=lambda record: record["certified"])["settings"])
+        return best
 
-    This coordinate search cycles through the settings, so that a few trials reach all of them.
-    """
-    if len(scores) < len(baseline.initial_trials):
-        return baseline.initial_trials[len(scores)]
-    best = max(scores, key=scores.__getitem__)
-    names = [name for name in TUNING_FACTORS if name != UNUSED_SETTINGS.get(best.loss)]
-    name = names[(len(scores) - len(baseline.initial_trials)) % len(names)]
-    value = getattr(best.settings, name)
-    tried = [getattr(trial.settings, name) for trial in scores if trial.loss == best.loss]
-    exponents = (sign * size for size in range(1, len(scores) + 2) for sign in (1, -1))
-    candidates = (value * TUNING_FACTORS[name] ** exponent for exponent in exponents)
-    value = next(x for x in candidates if not any(math.isclose(x, y, rel_tol=0.01) for y in tried))
-    value = max(1, round(value)) if name == "batch_size" else float(f"{value:.3g}")
-    return best._replace(settings=best.settings._replace(**{name: value}))
-
-
-def run_norm(
-    p: float, splits: list[Split], args: argparse.Namespace, save: Callable[[Record], None]
-) -> None:
-    baselines = [baseline for baseline in BASELINES if baseline.p == p]
-    training_count = len(splits[0].labels) * 5 // 6
-    held_out = [
-        Split(*(x[part] for x in splits[0]))
-        for part in (slice(training_count), slice(training_count, None))
-    ]
-    scores: list[dict[Trial, float]] = [{} for _ in baselines]
-    for baseline in baselines:  # This keeps lazy imports out of the timings.
-        train_baseline(baseline, baseline.initial_trials[0], splits[0], [0.5])
-    for _ in tqdm(range(args.trials), desc=f"tuning for p={p:g}"):
-        for baseline, trial_scores in zip(baselines, scores, strict=True):
-            trial = propose_trial(baseline, trial_scores)
-            record = run_trial(baseline, trial, held_out, TUNING_SECONDS[p] * args.time_scale, 0)
-            trial_scores[trial] = record["certified"]
-            save({"phase": "tuning", **record})
-    runs = [(seed, budget) for seed in range(1, args.seeds + 1) for budget in BUDGET_SECONDS[p]]
-    for seed, budget in tqdm(runs, desc=f"training for p={p:g}"):
-        for baseline, trial_scores in zip(baselines, scores, strict=True):
-            best = max(trial_scores, key=trial_scores.__getitem__)
-            record = run_trial(baseline, best, splits, budget * args.time_scale, seed)
-            save({"phase": "test", **record})
+    def run_seed(self, seed: int) -> None:
+        """Trains every setup for every budget. A run that diverges repeats at half the rate."""
+        if self.find_records(phase="test", seed=seed):
+            return
+        pending, records = [], []
+        for setup in self.benchmark.setups:
+            self.warm_up(setup)
+            settings = self.tune_setup(setup)
+            pending += [
+                (setup, settings, x * self.time_scale) for x in self.benchmark.budget_seconds
+            ]
+        while pending:
+            runs = [Run(self.benchmark, *x, self.training, budget, seed) for *x, budget in pending]
+            train_interleaved(runs)
+            pending = []
+            for run in runs:
+                if not run.has_diverged:
+                    records.append(run.evaluate(self.test, runs_attack=True))
+                elif (rate := run.settings.learning_rate / 2) >= MIN_LEARNING_RATE:
+                    settings = run.settings._replace(learning_rate=rate)
+                    pending.append((run.setup, settings, run.budget))
+                else:
+                    raise RuntimeError(f"{run.setup.name} diverges even with {run.settings}")
+        self.save_records(records, phase="test")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -128,33 +114,30 @@ def main(arguments: list[str] | None = None) -> None:
     add("--data", type=Path, help="a directory with Fashion-MNIST's idx files")
     add("--results", type=Path, default=DOCS_DIRECTORY / "data" / "certified_libraries.jsonl")
     add("--plot", type=Path, default=DOCS_DIRECTORY / "img" / "certified_libraries.png")
-    add("--report", action="store_true", help="read --results instead of updating it")
-    add("--norms", type=float, nargs="+", choices=BUDGET_SECONDS, default=list(BUDGET_SECONDS))
-    add("--trials", type=int, default=8, help="tuning trials of each baseline")
-    add("--seeds", type=int, default=3)
+    add("--benchmarks", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    add("--seeds", type=int, default=3, help="the number of runs of each setup and budget")
     add("--time-scale", type=float, default=1.0, help="multiplies every time budget")
     args = parser.parse_args(arguments)
-    if args.trials < 1 or args.seeds < 1 or not 0 < args.time_scale < math.inf:
-        parser.error("--trials, --seeds and --time-scale must be positive")
+    if args.seeds < 1 or not 0 < args.time_scale < math.inf:
+        parser.error("--seeds and --time-scale must be positive")
     for path in (args.results, args.plot):
         if not path.parent.is_dir():
             parser.error(f"there is no directory {path.parent}")
-    if args.report and not args.results.is_file():
-        parser.error(f"--report: there is no file {args.results}")
-    if not args.report:
-        try:
-            splits = task.load_splits(args.data)
-        except (FileNotFoundError, ValueError) as error:
-            parser.error(str(error))
-        norms = {certified_report.NORM_KEYS[p] for p in args.norms}
-        lines = args.results.read_text("utf-8").splitlines(True) if args.results.is_file() else []
-        with args.results.open("w", encoding="utf-8", buffering=1) as file:
-            file.writelines(line for line in lines if json.loads(line)["norm"] not in norms)
-            for p in args.norms:
-                run_norm(p, splits, args, lambda record: print(json.dumps(record), file=file))
-    records = certified_report.load_test_records(args.results)
-    print(certified_report.format_tables(records))
-    certified_report.save_plot(records, args.plot)
+    try:
+        splits = task.load_splits(args.data)
+    except (FileNotFoundError, ValueError) as error:
+        parser.error(str(error))
+
+    args.results.touch()
+    for key in args.benchmarks:
+        comparison = Comparison(key, splits, args.results, args.time_scale)
+        for setup in tqdm(comparison.benchmark.setups, f"tuning {key}"):
+            comparison.tune_setup(setup)
+        for seed in tqdm(range(1, args.seeds + 1), f"training {key}"):
+            comparison.run_seed(seed)
+    results = report.group_test_records(report.load_records(args.results))
+    print(report.format_tables(results))
+    report.save_plot(results, args.plot)
 
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import lipkern
-from examples.common import certified_task as task
 from examples.common.image_data import Split
 
+from .common import certified_task as task
 from .common.margin_training import MarginLoss, format_accuracy, train_one_cycle
 
 METHODS = ("nearest", "rescale")

@@ -21,11 +21,11 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import lipkern
-from examples.common import certified_task as task
 from examples.common.image_data import Split
 from lipkern._bench.torch_clipping import make_torch_clipping
 from lipkern.nn import GroupSort
 
+from .common import certified_task as task
 from .common.gpu_arithmetic import emulate_gpu_clipping
 from .common.margin_training import MarginLoss, format_accuracy, train_one_cycle
 

@@ -53,6 +53,11 @@ def load_data_set(name: str) -> tuple[Split, Split]:
     return load_fashion_mnist(None if name == "fashion-mnist" else Path(name))
 
 
+def scale_pixels(data: Split) -> Split:
+    """Scales to the range from 0 to 1, in which certified radii are usually quoted."""
+    return Split((data.images + 1) * (128 / 255), data.labels)
+
+
 def resize_to_rgb(images: Tensor, size: int) -> Tensor:
     return F.interpolate(images, size, mode="bilinear").expand(-1, 3, -1, -1)
 

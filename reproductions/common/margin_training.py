@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from examples.common.certified_task import CLASS_COUNT, Loss, take_step
 from examples.common.image_data import Split
 
+from .certified_task import CLASS_COUNT, Loss, take_step
 from .summary import Summary
 
 BATCH_SIZE, MAX_LR = 128, 3e-3

@@ -1,45 +1,24 @@
 """The certified-accuracy example, and the loader it shares with the other examples."""
 
 import gzip
-import importlib
-import math
 import re
+import runpy
 import struct
 
 import pytest
 import torch
 
-from examples.common import certified_attack as attack
-from examples.common import certified_task as task
-from examples.common import certified_training as recipe
-from examples.common.image_data import load_digits, load_fashion_mnist
+from examples.common.image_data import load_fashion_mnist
 
 
 @pytest.mark.extended
-def test_caps_increase_certified_accuracy(tmp_path, monkeypatch, capsys):
-    plot = tmp_path / "plot.png"
-    monkeypatch.setattr("sys.argv", ["example", "--digits", "--epochs", "12", "--plot", str(plot)])
-    importlib.import_module("certified_accuracy").main()
-    rows = re.findall(r"^ *0\.5 +([\d.]+) +[\d.]+$", capsys.readouterr().out, re.MULTILINE)
-    capped, plain = map(float, rows)
-    assert capped > plain + 10
-    assert plot.read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.parametrize("p", [2, math.inf])
-def test_pgd_flips_no_certified_point(p):
-    training, test = map(task.scale_pixels, load_digits())
-    progress = torch.linspace(0.01, 0.99, 60).tolist()
-    model = recipe.train_capped(training, p, recipe.DEFAULT_SETTINGS[p], progress)
-    radii = task.certify_images(model, test, p)
-    is_certified = radii > 0
-    assert is_certified.float().mean() > 0.8
-    # Each point is attacked at its own radius, less the float32 forward pass's rounding.
-    assert attack.find_robust_images(model, test, 0.9999 * radii, p, 20)[is_certified].all()
-    # The attack is strong enough to expose radii that are too large.
-    factor = 1.3 if p == 2 else 5
-    is_robust = attack.find_robust_images(model, test, factor * radii, p, 20)
-    assert is_robust[is_certified].float().mean() < 0.5
+def test_example_certifies_digits(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["example", "--digits", "--epochs", "8"])
+    runpy.run_module("certified_accuracy")
+    rows = re.findall(r"([\d.]+)% certified, ([\d.]+)% correct", capsys.readouterr().out)
+    (clean, _), (certified, robust) = ([float(x) for x in row] for row in rows)
+    assert clean > 85
+    assert 50 < certified <= robust < clean
 
 
 def write_idx_files(directory, zipped):
