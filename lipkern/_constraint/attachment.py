@@ -245,33 +245,40 @@ def _wrap_step(
     attached: OrderedDict[int, AttachedProjection] = OrderedDict()
     handle = RemovableHandle(attached)
     attached[handle.id] = projection
-    original, depth = optimizer.step, 0
+    original, depth, has_inner_stepped = optimizer.step, 0, False
+    hooked = list(filter(ends_with_step_hooks, inner))
+    # A framework's step also runs for each accumulated batch, without stepping the optimiser.
+    may_be_idle = bool(hooked) and _is_framework_wrapper(optimizer)
 
     def get_correction() -> Callable[[], None] | None:
-        return attached[handle.id].correct_gradients if depth == 0 and attached else None
+        return attached[handle.id].correct_gradients if attached else None
 
     def project_after(stepped: Any, *_: Any) -> None:
+        nonlocal has_inner_stepped
+        has_inner_stepped = True
         if depth == 0 and attached:
             attached[handle.id].run(_get_found_inf(stepped))
 
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        nonlocal depth
+        nonlocal depth, has_inner_stepped
         if self is not optimizer:  # A copy of the optimiser is not attached.
             return type(self).step(self, *args, **kwargs)
         if attached:  # It may not be a torch optimiser, whose step runs the global hooks.
             notify_step(_unwrap_framework(self))
-        args, kwargs = prepare_step(get_correction(), args, kwargs)
-        depth += 1
+        if not may_be_idle:
+            args, kwargs = prepare_step(get_correction(), args, kwargs)
+        depth, has_inner_stepped = depth + 1, False
         try:
             result = original(*args, **kwargs)
         finally:
             depth -= 1
-        project_after(self)
+        if has_inner_stepped or not may_be_idle:
+            project_after(self)
         return result
 
     vars(step).update(getattr(original, "__dict__", {}))  # An LR scheduler checks for its marker.
     vars(optimizer)["step"] = types.MethodType(step, optimizer)
-    for each in filter(ends_with_step_hooks, inner):
+    for each in hooked:
         each.register_step_post_hook(project_after)
         if projection.correct_gradients:
             register_correction(each, get_correction)

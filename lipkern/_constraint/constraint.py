@@ -203,7 +203,8 @@ class Constraint:
         batches = self._get_current_plan().list_batches(attachment)
         with torch.no_grad():
             for batch in batches:
-                batch.correct_gradients_()
+                if batch.states[0].tracking:  # Batch norms have no correction.
+                    batch.correct_gradients_()
 
     def _create_plan(self, replicas: Ranks | None) -> ProjectionPlan:
         layers = self._layers

@@ -218,8 +218,6 @@ class GatheredProjection(Projection):
     @override
     def correct_gradients_(self, gradients: list[Tensor | None]) -> None:
         """Every rank must have gradients for the same layers, as FSDP ensures."""
-        if self._strategy_type.correct_gradients_ is Projection.correct_gradients_:
-            return
         parts = [shard.local for shard in list_shards(self.constraint_set.weights)]
         for axes, chunks in self._partitions:
             if axes:

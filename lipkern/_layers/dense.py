@@ -19,8 +19,8 @@ register_kind([nn.Embedding], _TRANSPOSED._replace(is_default=False))
 def require_zero_padding(layer: object, p: Norm, method: str) -> None:
     """Raises if `equality=True` would make an embedding's padding vector non-zero."""
     has_padding = isinstance(layer, nn.Embedding) and layer.padding_idx is not None
-    if has_padding and p == math.inf and method == "nearest":
+    if has_padding and p in (2, math.inf) and method == "nearest":
         raise ValueError(
-            "equality=True with p=math.inf and method='nearest' would make the padding_idx vector "
+            f"equality=True with p={p:g} and method='nearest' would make the padding_idx vector "
             "of an Embedding non-zero. Use p=(1, 2) or p=1 for token vectors, or method='rescale'"
         )

@@ -40,10 +40,9 @@ class LayerState:
     def get_layer(self) -> Layer:
         return get_local_layer(self.module, self.spec)
 
-    def get_gradient(self) -> Tensor | None:
+    def view_gradient(self, gradient: Tensor) -> Tensor | None:
         """Returns the same view of the parameter's gradient as the plan has of the parameter."""
-        gradient = self.get_parameter().grad
-        if gradient is None or gradient.is_sparse:
+        if gradient.is_sparse:
             return None
         return gradient if self.needs_gathering() else self.spec.view_weight(gradient)
 

@@ -13,6 +13,7 @@ from .._backends.scale import LineArguments, count_hits_
 from .._core.errors import LayerError
 from .._core.layout import get_compute_dtype, get_widest_dtype
 from .._layers.registry import KINDS
+from .._utils.compat import get_version
 from .base import Batch, Projection, select_items
 from .layer_state import LayerState, stack_field
 from .metrics import MetricsReader, Records
@@ -50,6 +51,8 @@ class PlannedBatch:
         projection.set_caps(self.caps)
         self.unreflected_norms: Tensor | None = None
         """The norms that a sampler's update reached, until the projection records them."""
+        self._corrected: dict[Tensor, int] = {}
+        """The versions of the gradients that were corrected since the last projection."""
         for state, weight in zip(states, constraint_set.weights, strict=True):
             for name, value in state.tracking.items():
                 if isinstance(value, Tensor):
@@ -75,12 +78,25 @@ class PlannedBatch:
                 self.projection.constraint_set.variances[i] = value
 
     def correct_gradients_(self) -> None:
-        """A layer is left out until its first projection, since it is not yet orthogonal."""
-        gradients = [x.get_gradient() if x.tracking.get("warm") else None for x in self.states]
+        """A layer is left out until its first projection, since it is not yet orthogonal.
+
+        A step that calls another step runs this twice, so an unchanged gradient is left out too.
+        """
+        sources = [state.get_parameter().grad for state in self.states]
+        gradients = [
+            state.view_gradient(x)
+            if x is not None
+            and state.tracking.get("warm")
+            and self._corrected.get(x) != get_version(x)
+            else None
+            for state, x in zip(self.states, sources, strict=True)
+        ]
         self.projection.correct_gradients_(gradients)
+        self._corrected = {x: get_version(x) for x in sources if x is not None}
 
     def project_(self, skip: Tensor | None, options: TrackingOptions) -> None:
         norms, self.unreflected_norms = self.unreflected_norms, None
+        self._corrected.clear()
         if norms is None and self.arguments and _C.project_lines(self.arguments, skip):
             return
         with torch.no_grad():

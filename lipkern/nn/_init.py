@@ -1,13 +1,12 @@
 """Orthogonal initialisation of the operators that layers apply."""
 
-import math
-
 import torch
 from torch import nn
 
 from .._backends.gram.products import require_full_precision
 from .._backends.orthogonal.form import get_kernel_form, read_kernels, write_kernels_
 from .._backends.orthogonal.nearest import sample_orthogonal_kernels
+from .._backends.orthogonal.plan import require_supported_taps
 from .._constraint.caps import Caps, check_cap
 from .._constraint.layers import is_trainable
 from .._constraint.selection import select_layers
@@ -38,16 +37,18 @@ def init_orthogonal_[M: nn.Module](
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    if (gain := check_cap(gain, "gain")) == math.inf:
-        raise ValueError("gain must be finite, got inf")
+    gain = check_cap(gain, "gain")
     refuse_fsdp1(model.parameters())
     capped = select_layers(model, Caps(gain)).capped
     maps = [x for x in capped if is_trainable(x) and x.spec.geometry.kind != DIAGONAL]
     if not maps:
         raise ValueError("the model has no trainable linear map to initialise")
     for name, module, spec, _ in maps:
-        if is_dtensor(spec.get_parameter(module)):
+        if is_dtensor(parameter := spec.get_parameter(module)):
             raise ValueError(f"layer {name!r} is sharded: call init_orthogonal_ before fully_shard")
+        if gain > torch.finfo(parameter.dtype).max:
+            raise ValueError(f"gain must be finite in {parameter.dtype}, got {gain}")
+        require_supported_taps(get_kernel_form(spec.geometry, parameter.shape), name)
     for _, module, spec, _ in maps:
         weight, geometry, _ = spec.get_layer(module)
         if weight.numel() and not is_abstract(weight):

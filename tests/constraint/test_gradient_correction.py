@@ -167,6 +167,17 @@ def create_langevin_adam(parameters, lr):
     return LangevinAdam(parameters, lr, sigma=0, fused=True)
 
 
+class DerivedAdam(torch.optim.Adam):
+    """torch runs the hooks in both classes' steps, once each class has had an instance."""
+
+    def __init__(self, parameters, lr):
+        torch.optim.Adam([torch.zeros(1)])
+        super().__init__(parameters, lr)
+
+    def step(self, closure=None):
+        return super().step(closure)
+
+
 def run_inner_step(training):
     training.evaluate()
     training.optimizer.inner.step()
@@ -191,6 +202,45 @@ def test_every_way_to_step_corrects_once(l2_device, name):
     create_optimizer, run_step = WAYS_TO_STEP[name]
     actual = Training(l2_device, create_optimizer).train(run_step)
     torch.testing.assert_close(actual, Training(l2_device).train(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("has_closure", [False, True])
+def test_a_step_that_calls_its_base_class_corrects_once(has_closure):
+    actual, expected = Training(create_optimizer=DerivedAdam), Training()
+    for each in actual, expected:
+        each.evaluate()
+        each.optimizer.step(each.evaluate if has_closure else None)
+    assert_same(actual.model[0].weight.grad, expected.model[0].weight.grad)
+
+
+def test_accelerate_accumulates_before_a_wrapped_optimizer_corrects():
+    accelerate = pytest.importorskip("accelerate")
+    timm_optim = pytest.importorskip("timm.optim")
+    actual, expected = Training(), Training()
+    actual.handle.remove()
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    actual.constraint.attach(
+        optimizer := accelerator.prepare(timm_optim.Lookahead(actual.optimizer))
+    )
+    for rows in slice(3), slice(3, 8):
+        with accelerator.accumulate():
+            actual.compute_loss(rows).backward()
+            optimizer.step()
+    expected.run_plain_step()
+    torch.testing.assert_close(
+        actual.model[0].weight.grad, expected.model[0].weight.grad, atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("arguments", [(130, 130, 1), (1, 4, 2, 2), (4, 4, 3, 1, 0, 1, 4)])
+def test_channels_last_with_an_axis_of_size_one(l2_device, arguments):
+    expected = randomize_parameters(nn.Conv2d(*arguments)).to(l2_device)
+    layer, gradients = copy.deepcopy(expected).to(memory_format=torch.channels_last), []
+    for each in layer, expected:
+        (constraint := make_orthogonal_constraint(each)).project()
+        gradient = torch.empty_like(each.weight).copy_(randn(*each.weight.shape, seed=4))
+        gradients.append(run_recorded_step(each, constraint, gradient))
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=0)
 
 
 def test_a_removed_handle_ends_the_correction():

@@ -55,6 +55,8 @@ def test_only_trainable_linear_maps_change():
         (torch.ones(2, 2), 1, TypeError, "model must be an nn.Module"),
         (nn.Linear(2, 2), 0, ValueError, "gain must be positive"),
         (nn.Linear(2, 2), math.inf, ValueError, "gain must be finite"),
+        (nn.Linear(2, 2).half(), 1e6, ValueError, "gain must be finite in torch.float16"),
+        (nn.Conv2d(1, 2, 51), 1, ValueError, "too many taps"),
         (nn.ReLU(), 1, ValueError, "no trainable linear map"),
         (nn.LazyLinear(2), 1, ValueError, "still lazy"),
     ],

@@ -78,6 +78,21 @@ def test_a_large_change_does_not_discard_a_trained_kernel(is_step):
     assert (layer.weight - trained).norm() < 0.02 * trained.norm()
 
 
+@pytest.mark.parametrize("rows", [16, 32])
+def test_zero_filters_are_filled_and_the_others_are_kept(rows):
+    layer = set_weight(nn.Conv2d(8, rows, 3, 2, 1, padding_mode="circular"), 0.0)
+    layer.weight.data[2:, :, 1:, 1:] = torch.linalg.qr(randn(32, 32))[0][2:rows].view(-1, 8, 2, 2)
+    trained = layer.weight.detach()[2:].clone()
+    make_orthogonal_constraint(layer, (6, 6)).project()
+    assert torch.cosine_similarity(layer.weight[2:].flatten(), trained.flatten(), 0) > 0.99
+    assert_orthogonal(layer, (6, 6), below=0.02, above=0.02)
+
+
+def test_an_embedding_with_a_padding_vector_is_refused():
+    with pytest.raises(ValueError, match="padding_idx"):
+        make_orthogonal_constraint(nn.Embedding(8, 16, padding_idx=0), cap={nn.Embedding: 1.0})
+
+
 @best_l2_backends
 @pytest.mark.parametrize("name", ["tall", "square", "3 × 3", "3 × 3, wide", "strided", "depthwise"])
 @pytest.mark.parametrize("value", [0.0, 1.0, 1e-30, 1e30])

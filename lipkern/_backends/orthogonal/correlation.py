@@ -64,9 +64,7 @@ def _correlate_axis(count: int) -> tuple[Array, Array, NDArray[np.intp]]:
 
 @functools.lru_cache(maxsize=32)
 def get_correlation(lag_counts: tuple[int, ...]) -> Correlation[Array]:
-    left: Array = np.ones((1, 1))
-    overlaps: Array = left
-    partners: NDArray[np.intp] = np.zeros(1, np.intp)
+    left, overlaps, partners = _correlate_axis(1)
     for axis_left, axis_overlaps, axis_partners in map(_correlate_axis, lag_counts):
         left, overlaps = np.kron(left, axis_left), np.kron(overlaps, axis_overlaps)
         partners = np.add.outer(partners * len(axis_partners), axis_partners).ravel()

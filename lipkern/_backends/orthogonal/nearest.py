@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .form import KernelForm, orient_matrices
-from .polar import center_grams_, compute_factors, multiply_in_layout
+from .overlaps import Correlator
+from .polar import center_grams_, compute_factors, compute_frobenius_norms, multiply_in_layout
 from .step import bound_deviations, iterate_convolutions, normalize_kernels
 
 _MAX_ITERATION_COUNT = 200
@@ -16,6 +17,12 @@ _TRIAL_ITERATION_COUNT = 15
 
 _MAX_VARIATION = 0.25
 """A kernel that starts within it, such as a trained orthogonal one, is never factorised."""
+
+_NULL_SHARE = 1e-3
+"""Of the mean squared norm of a filter. A direction below it counts as zero."""
+
+_FILL_SHARE = 0.1
+"""Of a filter's norm. Larger values would converge sooner, and move the other filters more."""
 
 _MIN_VARIATION = 2e-4
 """The iterations end once each group is within it."""
@@ -28,8 +35,8 @@ def find_orthogonal_kernels(form: KernelForm, kernels: Tensor) -> Tensor:
         return orient_matrices(form, _compute_polar_factors(orient_matrices(form, kernels)))
     if form.rows == form.columns == 1:
         return _factorize_kernels(form, kernels)
-    current, variations, *_ = iterate_convolutions(form, kernels, 1)
-    is_far, extrapolated = ~(variations <= _MAX_VARIATION), current
+    kernels, is_far = _fill_null_space(form, kernels)
+    current = extrapolated = iterate_convolutions(form, kernels, 1).kernels
     for index in range(_MAX_ITERATION_COUNT):
         if index == _TRIAL_ITERATION_COUNT:
             # The iterations cannot remove a zero singular value, which most square kernels have at
@@ -43,6 +50,29 @@ def find_orthogonal_kernels(form: KernelForm, kernels: Tensor) -> Tensor:
             break
         extrapolated = current.lerp(previous, -index / (index + 3))  # Nesterov's momentum.
     return current
+
+
+def _fill_null_space(form: KernelForm, kernels: Tensor) -> tuple[Tensor, Tensor]:
+    """The iterations keep a zero filter at zero, so it gets small values that depend on its shape.
+
+    The second result says whether a group is far from orthogonal, apart from such filters.
+    """
+    overlaps = Correlator(form, kernels).compute_overlaps()
+    center = overlaps.shape[1] // 2
+    values, vectors = torch.linalg.eigh(overlaps[:, center])
+    is_null = values <= _NULL_SHARE * values.mean(1, keepdim=True)
+    ranks = form.short_side - is_null.sum(1)
+    second_moments = ranks * overlaps.square().sum((1, 2, 3)) / values.sum(1).square()
+    is_near = (second_moments <= 1 + _MAX_VARIATION**2) & (2 * ranks > form.short_side)
+    if is_null.any():
+        noise = torch.randn(
+            kernels.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu"
+        )
+        noise = (noise / noise.norm()).to(kernels).expand_as(kernels)
+        scales = _FILL_SHARE * compute_frobenius_norms(kernels).clamp(min=1)
+        overlaps.zero_()[:, center] = scales * (vectors * is_null[:, None] @ vectors.mT)
+        kernels = kernels + Correlator(form, noise).multiply(overlaps)
+    return kernels, ~is_near[:, None, None]
 
 
 def sample_orthogonal_kernels(
@@ -61,7 +91,9 @@ def _compute_polar_factors(matrices: Tensor) -> Tensor:
     if has_converged:
         return multiply_in_layout(factors, matrices)
     left, _, right = torch.linalg.svd(matrices.mT, full_matrices=False)
-    return (left @ right).mT
+    # A further iteration removes the SVD's rounding, which grows with the size on a GPU.
+    result = (left @ right).mT
+    return multiply_in_layout(compute_factors(center_grams_(result @ result.mT), 1)[0], result)
 
 
 def _factorize_kernels(form: KernelForm, kernels: Tensor) -> Tensor:

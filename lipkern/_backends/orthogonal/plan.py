@@ -55,6 +55,12 @@ def can_wait(device: torch.device) -> bool:
     return products.get_accelerator_dtype(device) is None
 
 
+def require_supported_taps(form: KernelForm, label: int | str) -> None:
+    if count_table_elements(form.lag_counts) > _MAX_TABLE_ELEMENTS:
+        problem = f"has too many taps for an orthogonal layer: {form.taps}"
+        raise LayerValueError("the weight", label, problem)
+
+
 def _count_elements(form: KernelForm) -> int:
     return count_products(form.lag_counts) * form.rows * form.columns
 
@@ -71,13 +77,9 @@ class OrthogonalPlan:
         self._get_stacks = functools.lru_cache(maxsize=16)(self._create_stacks)
         self._native, self._native_indices = _C.OrthogonalPlan(step.LIMITS), set[int]()
         for index, form in enumerate(self.forms):
-            if (table_size := count_table_elements(form.lag_counts)) > _MAX_TABLE_ELEMENTS:
-                problem = f"has too many taps for an orthogonal layer: {form.taps}"
-                raise LayerValueError("the weight", index, problem)
-            fits = (
-                table_size <= _MAX_NATIVE_TABLE_ELEMENTS
-                and _count_elements(form) <= _MAX_NATIVE_ELEMENTS
-            )
+            require_supported_taps(form, index)
+            fits = count_table_elements(form.lag_counts) <= _MAX_NATIVE_TABLE_ELEMENTS
+            fits &= _count_elements(form) <= _MAX_NATIVE_ELEMENTS
             if fits and form.short_side <= _MAX_NATIVE_SHORT_SIDE:
                 lags, phases = list_tap_positions(form.taps, form.phases).tolist()
                 tables = [table.ravel().tolist() for table in get_correlation(form.lag_counts)]
@@ -167,7 +169,7 @@ class OrthogonalPlan:
                     read_kernels(form, tensors),
                 )
                 normal = step.compute_normal_component(form, kernels, stacked.to(kernels.dtype))
-                write_kernels_(tensors, stacked.sub_(normal))
+                write_kernels_(tensors, stacked - normal)
 
 
 get_orthogonal_plan = functools.lru_cache(maxsize=64)(OrthogonalPlan)
