@@ -243,7 +243,7 @@ class ColumnProjector {
     const double floor = get_norm_floor(layer_);
     unsigned changed = 0, raised = 0;
     for (Unit& unit : units_) {
-      unit.threshold = needs_raising(unit.norm, floor) & (unit.threshold == 0)
+      unit.threshold = (needs_raising(unit.norm, floor) & (unit.threshold == 0))
                            ? unit.raising_threshold
                            : unit.threshold;
       unit.step = compute_line_factor<S>(unit.norm, unit.threshold, layer_.cap, floor);

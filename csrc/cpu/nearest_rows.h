@@ -143,7 +143,7 @@ class RowProjector {
     for (int part = 0; part < parts; ++part) {
       if (floor_ != 0 && !squares_) {
         const Doubles raising = compute_raising_threshold<S>(norms[part], double(width_), cap_);
-        thresholds[part] = needs_raising(norms[part], floor_) & (thresholds[part] == 0)
+        thresholds[part] = (needs_raising(norms[part], floor_) & (thresholds[part] == 0))
                                ? raising
                                : thresholds[part];
       }

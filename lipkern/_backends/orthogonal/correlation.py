@@ -56,9 +56,11 @@ def _correlate_axis(count: int) -> tuple[Array, Array, NDArray[np.intp]]:
     # A complex product is three real ones, of the projections on directions 120° apart.
     index = np.arange(2, 3 * count)
     frequencies, turns = 2 * np.pi / size * (index // 3), np.where(index > 2, index % 3 - 1, 0)
-    angles = 2 * np.pi / 3 * turns
-    left = np.cos(np.outer(frequencies, np.arange(count)) + angles[:, None])
-    overlaps = np.cos(np.outer(lags, frequencies) - angles) * np.where(index > 2, 8 / 3, 1) / size
+    directions = 2 * np.pi / 3 * turns
+    left = np.cos(np.outer(frequencies, np.arange(count)) + directions[:, None])
+    overlaps = (
+        np.cos(np.outer(lags, frequencies) - directions) * np.where(index > 2, 8 / 3, 1) / size
+    )
     return left, overlaps, index - 2 - 2 * turns
 
 
