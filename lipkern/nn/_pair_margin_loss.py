@@ -80,10 +80,11 @@ class PairMarginLoss(nn.Module):
         """
         _check_arguments(logits, target, head_weight)
         dtype = torch.promote_types(logits.dtype, torch.float32)
-        logits, columns = logits.to(dtype), target[:, None]
-        differences = logits.gather(1, columns) - logits
+        logits = logits.to(dtype)
+        is_target = target[:, None] == torch.arange(logits.shape[1], device=target.device)
+        differences = logits.gather(1, target[:, None]) - logits
         radii = differences / _compute_slopes(head_weight.to(dtype), target, _DUAL_NORMS[self.p])
-        violations = ((1 - radii / self.margin) / self.temperature).scatter(1, columns, 0)
+        violations = ((1 - radii / self.margin) / self.temperature).masked_fill(is_target, 0)
         losses = F.cross_entropy(violations, target, reduction="none")
         if self.saturation:
             losses = torch.expm1(-self.saturation * losses) / -self.saturation
