@@ -100,21 +100,30 @@ class OrthogonalGroup {
     load_group(layer_.weight, group, kernel_, 1 / layer_.cap);
     compute_overlaps(kernel_, half_table_);
     add_to_diagonal(-1);
-    double bound = 0;
-    for (int64_t lag = overlap_count_ / 2; lag < overlap_count_; ++lag) {
-      S *power = overlaps_ + lag * square_size_, *other = products_;
-      const double scale = std::sqrt(sum_squares(power, square_size_));
-      if (scale < 1e-15) continue;
-      if (!std::isfinite(scale)) return NAN;
-      mix_arrays(power, 1 / scale, power, 0, square_size_);
-      for (int i = 0; i < limits.squarings; ++i, std::swap(power, other)) {
-        multiply_matrices(view_rows(power, short_side_).transpose(), power, pitch_, other, pitch_,
-                          width_);
-      }
-      const double norm = std::pow(sum_squares(power, square_size_), 0.5 / (1 << limits.squarings));
-      bound += (lag == overlap_count_ / 2 ? 1 : 2) * scale * norm;
+    S *power = products_, *other = products_ + square_size_;
+    const auto multiply_by_transpose = [&](const S* matrix) {
+      multiply_matrices(view_rows(matrix, short_side_).transpose(), matrix, pitch_, other, pitch_,
+                        width_);
+    };
+    std::fill_n(power, square_size_, S{0});
+    double total = 0;
+    for (int64_t lag = 0; lag < overlap_count_; ++lag) {
+      const S* const overlap = overlaps_ + lag * square_size_;
+      const double size = std::sqrt(sum_squares(overlap, square_size_));
+      if (size < 1e-12) continue;
+      total += size;
+      multiply_by_transpose(overlap);
+      mix_arrays(power, 1, other, 1 / size, square_size_);
     }
-    return bound;
+    if (total == 0) return 0;
+    double square = total;
+    for (int i = 0;; ++i, std::swap(power, other)) {
+      const double size = std::sqrt(sum_squares(power, square_size_));
+      square *= std::pow(size, 1.0 / (1 << i));
+      if (i == limits.squarings) return std::sqrt(square);
+      mix_arrays(power, 1 / size, power, 0, square_size_);
+      multiply_by_transpose(power);
+    }
   }
 
   void correct_gradient(int64_t group) {

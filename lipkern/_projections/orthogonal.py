@@ -1,7 +1,7 @@
 """Orthogonal layers: every singular value is set to the cap.
 
 A matrix's iterations cannot end above the cap. A convolution's can, so it is then scaled by its
-norm, unless the bound from its overlaps shows that it is within the tolerance.
+bound from its overlaps, or by its norm if that bound is not tight.
 """
 
 import functools
@@ -22,6 +22,9 @@ from .._utils.upload import upload_indices
 from .base import TrackingState, select_items
 from .first_projection import estimate_norms
 from .spectral import SpectralProjection
+
+_MAX_BOUND_RATIO = 1.01
+"""A layer is scaled by its bound if that takes off no more than a search typically would."""
 
 
 class _Layout(NamedTuple):
@@ -152,29 +155,43 @@ class OrthogonalProjection(SpectralProjection):
         states: list[TrackingState],
         options: TrackingOptions,
     ) -> None:
-        weights, *_, caps = self.constraint_set
-        indices, limit = self._layout.unsafe, (1 + options.tolerance) ** 2
+        weights, unsafe = self.constraint_set.weights, self._layout.unsafe
+        limit = (1 + options.tolerance) ** 2
         deviations = self._layout.plan.bound_deviations(weights, self._layout.bounded, layer_caps)
-        is_proven = deviations <= limit - 1
+        ratios = (deviations + 1).div_(limit).sqrt_()
+        is_tight, indices, search_skip = ratios <= _MAX_BOUND_RATIO, unsafe, skip
+        rows = upload_indices(unsafe, counts.device)
         if can_wait(counts.device):
-            flags = is_proven.tolist()
-            indices = [i for i in indices if not flags[i]]
-        if not indices:
-            return
-        rows = upload_indices(indices, counts.device)
-        if not can_wait(counts.device):  # The search's kernels return at once if none is needed.
-            is_skipped = is_proven[rows].all()
-            skip = (is_skipped if skip is None else is_skipped | (skip.reshape(()) != 0)).float()
+            flags = is_tight.tolist()
+            indices = [i for i in unsafe if not flags[i]]
+        else:  # The search's kernels return at once if no layer needs them.
+            is_skipped = is_tight[rows].all()
+            search_skip = (
+                is_skipped if skip is None else is_skipped | (skip.reshape(()) != 0)
+            ).float()
+        if indices:
+            norms = self._search_norms(indices, counts, search_skip, states, options)
+            ratios = ratios.where(
+                is_tight, self._bound_ratios(norms / layer_caps, (1 - deviations) / limit)
+            )
+        scale_(select_items(weights, unsafe), ratios[rows], [1.0] * len(unsafe), None, skip)
+
+    def _search_norms(
+        self,
+        indices: list[int],
+        counts: Tensor,
+        skip: Tensor | None,
+        states: list[TrackingState],
+        options: TrackingOptions,
+    ) -> Tensor:
+        """For a layer at `indices`, the norm on its reference input is within the tolerance."""
+        weights, *_, caps = self.constraint_set
         config = create_tracking_config(options, 0, caps, counts[0, 1], skip)
         vectors = [state["vector"] for state in states]
         estimates = self._plan.advance_subset(indices, weights, vectors, [], config).norms
-        # The search shows that the norm on the reference input is within the tolerance of this.
-        norms = (
-            torch.zeros_like(layer_caps).index_copy_(0, rows, estimates).maximum(self._upload(caps))
-        )
-        ratios = self._bound_ratios(norms.div_(layer_caps), (1 - deviations).div_(limit))
-        ratios = ratios.masked_fill_(is_proven, 0)[rows]
-        scale_(select_items(weights, indices), ratios, [1.0] * len(indices), None, skip)
+        norms = estimates.new_zeros(len(weights))
+        norms.index_copy_(0, upload_indices(indices, counts.device), estimates)
+        return norms.maximum(self._upload(caps))
 
     @override
     def correct_gradients_(self, gradients: list[Any]) -> None:

@@ -28,8 +28,9 @@ from support import (
 from torch import nn
 
 import lipkern
-from lipkern._backends.orthogonal.plan import can_wait
+from lipkern._backends.orthogonal.plan import can_wait, get_orthogonal_plan
 from lipkern._backends.spectral import SpectralPlan
+from lipkern._layers.resolution import resolve_layer
 
 # "float16" takes an accelerator's path, which never waits, and "reference" has no CPU kernel.
 every_path = pytest.mark.parametrize("l2_device", ["reference", "float16"], indirect=True)
@@ -160,6 +161,19 @@ def test_without_an_example_the_singular_values_stay_at_the_cap(l2_device, chann
         response = torch.fft.fft2(layer.weight.detach().cpu().double(), (64, 64))
         values = torch.linalg.svdvals(response.permute(2, 3, 0, 1))
         assert lowest < values.min() <= values.max() <= constraint.norms()[""] * 1.0001 <= 1.02
+
+
+@pytest.mark.parametrize("channels", [(1, 1), (12, 12), (2, 9), (9, 2)])
+@pytest.mark.parametrize("share", [0.001, 0.1, 3])
+def test_the_overlaps_bound_every_singular_value(l2_device, channels, share):
+    layer = lipkern.nn.init_orthogonal_(
+        nn.Conv2d(*channels, 3), generator=torch.Generator().manual_seed(0)
+    )
+    perturb_weight(weight := layer.weight.detach(), share)
+    values = torch.linalg.svdvals(torch.fft.fft2(weight.double(), (32, 32)).permute(2, 3, 0, 1))
+    plan = get_orthogonal_plan((weight.shape,), (resolve_layer(layer).geometry,))
+    bound = plan.bound_deviations([weight.to(l2_device)], [0], torch.ones(1, device=l2_device))
+    assert 0.999 <= bound.item() / (values.square() - 1).abs().max() <= 4
 
 
 @best_l2_backends

@@ -31,8 +31,8 @@ class StepLimits(NamedTuple):
     """For each iteration of a convolution, the largest multiple of Newton-Schulz's change."""
     max_variation: float = 0.5
     """A random square kernel has 1, and from there the iterations end in a local minimum."""
-    squarings: int = 2
-    """Of the overlaps. The bound on the norm of an m × m one is then at most m^(1/8) too high."""
+    squarings: int = 3
+    """They bound the norm of an m × m matrix to a factor of m^(1/16)."""
 
 
 LIMITS = StepLimits()
@@ -133,14 +133,18 @@ def compute_normal_component(form: KernelForm, kernels: Tensor, gradients: Tenso
 def bound_deviations(form: KernelForm, kernels: Tensor) -> Tensor:
     """Returns, for each group, a bound on the distance of every squared singular value from 1.
 
-    It holds at each frequency, since it is the sum over the lags of the norm of overlap - I.
+    With E for the overlaps less I, that distance is at most ‖Σ E[l] zˡ‖ for some |z| = 1. By Cauchy
+    and Schwarz, its square is at most (Σ c[l]) · ‖Σ E[l]ᵀ E[l] / c[l]‖ for any positive c. With the
+    Frobenius norms as c, this is about half of Σ ‖E[l]‖ for unrelated lags.
     """
     overlaps = Correlator(form, kernels).compute_overlaps()
-    overlaps = overlaps[:, overlaps.shape[1] // 2 :]  # An opposite lag has the same norm.
-    get_diagonals(overlaps[:, 0]).sub_(1)
-    scales = compute_frobenius_norms(overlaps).clamp_(min=torch.finfo(overlaps.dtype).tiny)
-    powers = (overlaps / scales).flatten(0, 1)
-    for _ in range(LIMITS.squarings):
-        powers = torch.bmm(powers.mT, powers)
-    norms = compute_frobenius_norms(powers).pow_(0.5**LIMITS.squarings).view(scales.shape) * scales
-    return 2 * norms.sum(1) - norms[:, 0]
+    get_diagonals(overlaps[:, overlaps.shape[1] // 2]).sub_(1)
+    sizes = compute_frobenius_norms(overlaps).clamp_(min=1e-12)
+    stacked = (overlaps * sizes.rsqrt()).flatten(1, 2)
+    power, square = torch.bmm(stacked.mT, stacked), sizes.sum(1)
+    for index in range(LIMITS.squarings + 1):
+        size = compute_frobenius_norms(power).clamp_(min=1e-12)
+        square *= size ** (0.5**index)
+        if index < LIMITS.squarings:
+            power = torch.bmm(power.div_(size), power)
+    return square.sqrt_()
