@@ -243,6 +243,38 @@ def test_channels_last_with_an_axis_of_size_one(l2_device, arguments):
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=0)
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("create_optimizer", [torch.optim.Adam, create_langevin_adam])
+def test_a_compiled_step_equals_an_eager_one(create_optimizer):
+    training = Training(create_optimizer=create_optimizer)
+    step = torch.compile(lambda: training.optimizer.step(), backend="aot_eager")
+    actual = training.train(lambda x: (x.evaluate(), step()))
+    torch.testing.assert_close(actual, Training().train(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.extended
+def test_lightning_accumulates_and_then_corrects_once():
+    lightning = pytest.importorskip("lightning")
+    training = Training()
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = training.model
+
+        def training_step(self, rows):
+            return 2 * training.compute_loss(rows)  # Lightning averages the two batches.
+
+        def configure_optimizers(self):
+            return training.optimizer
+
+    trainer = lightning.Trainer(
+        accelerator="cpu", barebones=True, max_epochs=3, accumulate_grad_batches=2
+    )
+    trainer.fit(Module(), torch.utils.data.DataLoader(range(8), batch_size=4))
+    torch.testing.assert_close(training.model.state_dict(), Training().train(), atol=1e-4, rtol=0)
+
+
 def test_a_removed_handle_ends_the_correction():
     training = Training()
     training.handle.remove()
