@@ -25,20 +25,26 @@ from .common.certified_runs import Record, Run, train_interleaved
 from .common.certified_training import Settings, Trainer
 
 DOCS_DIRECTORY = Path(__file__).parents[1] / "docs"
-# The first round of tuning runs the initial settings. Each later round runs the last round's best,
-# and that with each of these settings multiplied and divided by its factor.
-TUNING_ROUNDS = ({}, {"learning_rate": 1.7, "batch_size": 2}, {"margin": 1.3})
+# The first round of tuning runs the initial settings. Each later round runs the last round's best
+# settings, and those multiplied by each of its sets of factors.
+TUNING_FACTORS = {
+    1: [{"learning_rate": 1.7}, {"learning_rate": 1 / 1.7}, {"batch_size": 2}, {"batch_size": 0.5}],
+    2: [{"margin": 1.3}, {"margin": 1 / 1.3}],
+    3: [{"learning_rate": 1.4, "batch_size": 2}],
+}
 MIN_LEARNING_RATE = 1e-4
 
 
-def list_neighbors(settings: Settings, factors: dict[str, float]) -> list[Settings]:
-    candidates = [settings]
-    for name, factor in factors.items():
-        # A loss without a margin has its temperature tuned instead.
-        key = "temperature" if getattr(settings, name) is None else name
-        for value in (getattr(settings, key) * factor, getattr(settings, key) / factor):
-            rounded = math.ceil(value) if key == "batch_size" else float(f"{value:.3g}")
-            candidates.append(settings._replace(**{key: rounded}))
+def list_candidates(best: Settings, round_index: int) -> list[Settings]:
+    candidates = [best]
+    for factors in TUNING_FACTORS[round_index]:
+        changes = {}
+        for name, factor in factors.items():
+            # A loss without a margin has its temperature tuned instead.
+            key = "temperature" if getattr(best, name) is None else name
+            value = getattr(best, key) * factor
+            changes[key] = math.ceil(value) if key == "batch_size" else float(f"{value:.3g}")
+        candidates.append(best._replace(**changes))
     return candidates
 
 
@@ -70,11 +76,12 @@ class Comparison:
         count = len(self.training.labels) * 5 // 6
         training = Split(*(x[:count] for x in self.training))
         held_out = Split(*(x[count:] for x in self.training))
-        budget, best = self.benchmark.tuning_seconds * self.time_scale, None
-        for index, factors in enumerate(TUNING_ROUNDS):
+        best = None
+        for index, seconds in enumerate(self.benchmark.tuning_seconds):
             if not (records := self.find_records(phase="tuning", name=setup.name, round=index)):
                 self.warm_up(setup)
-                candidates = list_neighbors(best, factors) if best else setup.initial_settings
+                candidates = list_candidates(best, index) if best else setup.initial_settings
+                budget = seconds * self.time_scale
                 runs = [Run(self.benchmark, setup, x, training, budget, index) for x in candidates]
                 train_interleaved(runs)
                 records = [run.evaluate(held_out, runs_attack=False) for run in runs]

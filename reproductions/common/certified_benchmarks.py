@@ -24,7 +24,8 @@ class Benchmark(NamedTuple):
     p: float
     radius: float
     budget_seconds: tuple[float, ...]
-    tuning_seconds: float
+    tuning_seconds: tuple[float, ...]
+    """This has the time of a run in each round of tuning."""
     setups: list[Setup]
 
 
@@ -47,7 +48,7 @@ BENCHMARKS = {
         p=2,
         radius=0.5,
         budget_seconds=(9, 45),
-        tuning_seconds=20,
+        tuning_seconds=(20, 20, 20, 45),
         setups=[
             Setup("lipkern", vary_rate(PAIR_LOSS, 5e-3, 128, 0.55, 0.35)),
             Setup("orthogonium", vary_rate("LossXent", 1e-3, 256, 2.1, 0.25)),
@@ -63,11 +64,11 @@ BENCHMARKS = {
         p=2,
         radius=0.5,
         budget_seconds=(5, 10, 25),
-        tuning_seconds=5,
+        tuning_seconds=(5, 5, 5),
         setups=[
             Setup("lipkern", vary_rate(PAIR_LOSS, 1e-2, 512, 0.55, 0.35)),
             Setup("orthogonium (Cholesky)", vary_rate(PAIR_LOSS, 1e-2, 512, 0.55, 0.35)),
-            Setup("deel-torchlip", list_torchlip_losses(2e-2, 1024)),
+            Setup("deel-torchlip", list_torchlip_losses(1e-2, 1024)),
             Setup("deel-torchlip", vary_rate(PAIR_LOSS, 1e-2, 1024, 0.55, 0.35)),
         ],
     ),
@@ -77,7 +78,7 @@ BENCHMARKS = {
         p=math.inf,
         radius=2 / 255,
         budget_seconds=(1, 2, 5),
-        tuning_seconds=2,
+        tuning_seconds=(2, 2, 2),
         setups=[
             Setup("lipkern", vary_rate(PAIR_LOSS, 6e-3, 256, 0.015, 0.77, 3)),
             Setup("monotonicnetworks", vary_rate("MarginLoss", 1e-2, 128, 0.04, 0.031)),
