@@ -46,10 +46,10 @@ optimizer = torch.optim.Adam(groups, betas=(0.8, 0.95), fused=True)
 lipkern.Constraint(model[:-1], 1.0, p=2, equality=True).attach(optimizer)
 criterion = PairMarginLoss(margin=0.55)
 
-batches = iterate_batches(len(training.labels), 256)
-step_count = args.epochs * len(training.labels) // 256
+batches = iterate_batches(len(training.labels), 512)
+step_count = args.epochs * len(training.labels) // 512
 options = {"pct_start": 0.1, "anneal_strategy": "linear", "cycle_momentum": False}
-scheduler = OneCycleLR(optimizer, [0.01, 4e-3, 4e-3], step_count, **options)
+scheduler = OneCycleLR(optimizer, [0.02, 7e-3, 7e-3], step_count, **options)
 for _, batch in zip(trange(step_count), batches, strict=False):
     optimizer.zero_grad()
     criterion(model(training.images[batch]), training.labels[batch], head.weight).backward()

@@ -1,7 +1,7 @@
 """Certified accuracy against training time: lipkern, orthogonium, deel-torchlip, monotonicnetworks.
 
     python -m reproductions.certified_libraries                      # reports the stored results
-    python -m reproductions.certified_libraries --results new.jsonl  # runs it all: about an hour
+    python -m reproductions.certified_libraries --results new.jsonl  # runs it all: about 80 minutes
 
 The libraries train the same networks on Fashion-MNIST, and `Certificate.compute_radii` certifies
 all. Each setup gets the same number of tuning runs on held-out training images. Time is one

@@ -1,5 +1,6 @@
 """reproductions/certified_libraries.py, on the digits and with a clock that counts its calls."""
 
+import collections
 import itertools
 import math
 import types
@@ -121,3 +122,19 @@ def test_every_setup_trains_the_same_network(key, splits):
         layers = [layer for layer in run.trainer.model if hasattr(layer, "weight")]
         shapes.add(tuple(layer.weight.shape for layer in layers))
     assert len(shapes) == 1
+
+
+def test_stored_setups_have_equal_numbers_of_runs():
+    records = report.load_records(DOCS_DIRECTORY / "data" / "certified_libraries.jsonl")
+    counts = collections.Counter((x["benchmark"], x["name"], x["phase"]) for x in records)
+    for key, benchmark in BENCHMARKS.items():
+        assert len({counts[key, setup.name, "tuning"] for setup in benchmark.setups}) == 1
+        for setup in benchmark.setups:
+            assert counts[key, setup.name, "test"] == 3 * len(benchmark.budget_seconds)
+
+
+def test_manual_has_the_stored_results():
+    records = report.load_records(DOCS_DIRECTORY / "data" / "certified_libraries.jsonl")
+    manual = (DOCS_DIRECTORY / "certified-training.md").read_text("utf-8")
+    for table in report.format_tables(report.group_test_records(records)).split("\n\n"):
+        assert table in manual
