@@ -19,7 +19,7 @@ from .._projections.plan import Fusion, Owners
 from .._projections.reflection import Reflection
 from .._utils.compat import ends_with_step_hooks
 from .caps import format_names
-from .gradient_hook import prepare_step, register_correction
+from .gradient_hook import Correction, prepare_step, register_correction
 from .ties import Ties
 from .watcher import notify_step
 
@@ -39,7 +39,7 @@ class AttachedProjection(NamedTuple):
     """Takes a sampler's parameters, before its update."""
     run: Callable[..., None]
     """Takes GradScaler's `found_inf` or None, and whether the step has run the fusion."""
-    correct_gradients: Callable[[], None] | None
+    correct_gradients: Correction
     """Runs before the update, if the constraint has such a stage."""
 
 
@@ -250,7 +250,7 @@ def _wrap_step(
     # A framework's step also runs for each accumulated batch, without stepping the optimiser.
     may_be_idle = bool(hooked) and _is_framework_wrapper(optimizer)
 
-    def get_correction() -> Callable[[], None] | None:
+    def get_correction() -> Correction:
         return attached[handle.id].correct_gradients if attached else None
 
     def project_after(stepped: Any, *_: Any) -> None:

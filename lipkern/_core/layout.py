@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -54,6 +55,12 @@ def needs_raising(norms: Tensor, cap: float, weight: Tensor) -> Tensor:
     """`needs_raising` of csrc/common/sums.h, for `norms` of `weight` under an equality."""
     shortfall = torch.finfo(weight.dtype).eps if weight.itemsize == 2 else 2 * get_margin(weight)
     return (norms < cap * (1 - shortfall)) & (norms > 2.0**-500)
+
+
+def compute_subnormal_noise(rows: int, columns: int, dtype: torch.dtype) -> float:
+    """The norm of a matrix's error from rounding to subnormal numbers, whatever its scale."""
+    limits = torch.finfo(dtype)
+    return (math.sqrt(rows) + math.sqrt(columns)) * limits.smallest_normal * limits.eps / 2
 
 
 def round_to_dtype(values: Tensor, dtype: torch.dtype, dither: Tensor | int = 0) -> Tensor:

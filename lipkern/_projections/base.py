@@ -49,10 +49,6 @@ class ConstraintSet(NamedTuple):
         return cls(weights, variances, tuple([x.geometry for x in layers]), p, equality, method, [])
 
     @property
-    def is_orthogonal(self) -> bool:
-        return is_orthogonal(self.p, self.method, self.equality)
-
-    @property
     def is_rescaled(self) -> bool:
         """Whether each weight is scaled as a whole, which in "fro" is its nearest point too."""
         return self.method == "rescale" or self.p == FROBENIUS

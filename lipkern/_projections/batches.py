@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._core.geometry import is_spectral
 from .._core.taps import compute_norm_factor
-from .base import Batch, ConstraintSet
+from .base import Batch, ConstraintSet, is_orthogonal
 from .lines import LineProjection
 from .orthogonal import OrthogonalProjection
 from .spectral import SpectralProjection, select_spectral_method
@@ -17,11 +17,11 @@ from .spectral import SpectralProjection, select_spectral_method
 
 def create_batches(constraint_set: ConstraintSet, keys: Sequence[Hashable] = ()) -> list[Batch]:
     """Layers whose entries in `keys` differ are in different batches."""
-    weights, _, geometries, p, _, method, _ = constraint_set
+    weights, _, geometries, p, equality, method, _ = constraint_set
     groups: dict[tuple[Any, ...], list[int]] = {}
     for i, (weight, geometry) in enumerate(zip(weights, geometries, strict=True)):
         strategy: tuple[Any, ...] = LineProjection, method, None
-        if is_spectral(geometry, p) and constraint_set.is_orthogonal:
+        if is_spectral(geometry, p) and is_orthogonal(p, method, equality):
             strategy = OrthogonalProjection, method, weight.dtype
         elif is_spectral(geometry, p):
             layer_method = select_spectral_method(method, weight, geometry)

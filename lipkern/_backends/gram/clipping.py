@@ -6,7 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._core.layout import get_compute_dtype, get_widest_dtype, round_to_dtype
+from ..._core.layout import (
+    compute_subnormal_noise,
+    get_compute_dtype,
+    get_widest_dtype,
+    round_to_dtype,
+)
 from ..._core.linear_operator import Operator
 from ..._utils.compat import compute_tensor_norms, copy_tensors_
 from ..._utils.upload import upload_indices
@@ -169,8 +174,7 @@ def _round_stochastically(
     first lowered by that noise's norm. The cap of a matrix that must keep its bits is infinite.
     """
     count, rows, columns = matrices.shape
-    limits = torch.finfo(dtype)
-    noise_norm = (math.sqrt(rows) + math.sqrt(columns)) * limits.smallest_normal * limits.eps / 2
+    noise_norm = compute_subnormal_noise(rows, columns, dtype)
     matrices.mul_((1 - noise_norm / caps).clamp_(min=0)[:, None, None])
     # Each element gets 16 random bits from the product of hashes of its row and its column.
     like = matrices.new_empty(count * rows + columns)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ... import _C
 from ..._core.errors import LayerValueError
 from ..._core.geometry import Geometries
+from ..._core.layout import compute_subnormal_noise
 from ..._utils.upload import upload_indices
 from .. import dispatch
 from ..gram import products
@@ -210,8 +211,8 @@ def _lower_caps(stack: _Stack, weights: list[Tensor], caps: Tensor) -> Tensor:
     if weights[0].dtype != torch.float16:
         return caps
     form = stack.form
-    side_roots = math.sqrt(form.rows) + math.sqrt(form.columns)
-    return (caps - side_roots * math.sqrt(math.prod(form.lag_counts)) * 2.0**-25).clamp(min=0)
+    noise_norm = compute_subnormal_noise(form.rows, form.columns, torch.float16)
+    return (caps - noise_norm * math.sqrt(math.prod(form.lag_counts))).clamp(min=0)
 
 
 def _write_finite_(
